@@ -4,7 +4,8 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from ehrbert.cli import COMMANDS, build_app
+from ehrbert import COMMANDS
+from ehrbert.cli import build_app
 
 
 def test_help_imports_nothing_heavy():

@@ -1,34 +1,82 @@
-"""The `ehrbert` command. Each command imports what it needs when it runs, so that `--help` is quick."""
+"""The `ehrbert` command: its messages, and how it ends. It imports little, so that it is soon ready for Ctrl-C."""
 
-import importlib
 import logging
+import os
+import re
+import signal
 import sys
-
-import typer
+from typing import Any
 
 from ehrbert.errors import EHRBertError
 
-COMMANDS = ["demo", "simulate", "prepare", "train", "predict", "compare", "evaluate", "explain", "push"]
+INTERRUPTED = 130
+# By their words, since DuckDB, PyTorch and safetensors each raise a class of their own.
+SHORTAGES = {
+    "no space left|disk quota exceeded": "the disk is full; free some space, or name an output on another disk",
+    "memory ?error|out of memory|allocate memory|bad_alloc": "out of memory; free some, or use fewer people",
+}
 
 
-def build_app() -> typer.Typer:
-    # Plain tracebacks: Rich's would print local variables, which can be patient data.
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+def build_app() -> Any:
+    from ehrbert.cli.app import build
 
-    @app.callback()
-    def about() -> None:
-        """Forecast cardiovascular risk factors from health records. Research software, not a medical device."""
-
-    for name in COMMANDS:
-        app.command(name)(getattr(importlib.import_module(f"ehrbert.cli.{name}"), name))
-    return app
+    return build(before_work=_unwind_on_interrupt)
 
 
 def main() -> None:
+    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
+        signal.signal(signal.SIGINT, _leave)
     log = logging.getLogger("ehrbert")
-    log.addHandler(logging.StreamHandler(sys.stdout))
+    log.handlers = [_Terminal(sys.stdout)]
     log.setLevel(logging.INFO)
     try:
         build_app()(prog_name="ehrbert")
-    except (EHRBertError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+    except BaseException as error:
+        if _unwind.is_asked:  # libraries turn KeyboardInterrupt into errors of their own
+            print("interrupted", file=sys.stderr)
+            sys.exit(INTERRUPTED)
+        if message := _describe(error):
+            sys.exit(f"error: {message}")
+        raise
+
+
+def _describe(error: BaseException) -> str | None:
+    """One line for a fault of the input or the machine. A bug gets none, and keeps its traceback."""
+    if not isinstance(error, EHRBertError):
+        for words, message in SHORTAGES.items():
+            if re.search(words, f"{type(error).__name__} {error}", re.IGNORECASE):
+                return message
+    return " ".join(str(error).split()) if isinstance(error, EHRBertError | OSError) else None
+
+
+def _leave(*_: Any) -> None:
+    """Until the work starts there is nothing to tidy, and an exception can crash a library that is half imported."""
+    os.write(sys.stderr.fileno(), b"interrupted\n")
+    os._exit(INTERRUPTED)
+
+
+class _Unwind:
+    """During the work, Ctrl-C raises as usual, so that half-written output is removed."""
+
+    is_asked = False
+
+    def __call__(self, *_: Any) -> None:
+        self.is_asked = True
+        raise KeyboardInterrupt
+
+
+_unwind = _Unwind()
+
+
+def _unwind_on_interrupt() -> None:
+    if signal.getsignal(signal.SIGINT) is _leave:
+        signal.signal(signal.SIGINT, _unwind)
+
+
+class _Terminal(logging.StreamHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """When nobody reads any more, as after `| head`, the work goes on without its messages."""
+        if isinstance(sys.exception(), OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        else:
+            super().handleError(record)

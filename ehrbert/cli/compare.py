@@ -2,13 +2,19 @@ from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.source import Source, with_source_options
-from ehrbert.cli.study import Cohort, Out, Overwrite, Seed, with_design_options, with_training_options
-
-MODELS_HELP = (
-    "By default all: mean, last_value, ridge, trees, retain, dipole, stagenet, behrt, only_conditions, no_mtr, "
-    "paper, ehrbert."
+from ehrbert.cli.options import (
+    Cohort,
+    Out,
+    Overwrite,
+    Seed,
+    Source,
+    with_design_options,
+    with_source_options,
+    with_training_options,
 )
+from ehrbert.report.models import MODELS
+
+MODELS_HELP = f"By default all: {', '.join(name for name in MODELS if name != 'recalibrated')}."
 
 
 @with_source_options
@@ -17,8 +23,8 @@ MODELS_HELP = (
 def compare(
     source: Source,
     out: Out,
-    folds: Annotated[int, typer.Option(help="Folds of people.")] = 5,
-    models: Annotated[str | None, typer.Option(metavar="A,B,...", help=MODELS_HELP, show_default=False)] = None,
+    folds: Annotated[int, typer.Option(metavar="N", help="Folds of people.")] = 5,
+    models: Annotated[str | None, typer.Option(metavar="A,B,...", help=MODELS_HELP)] = None,
     cohort: Cohort = "all",
     seed: Seed = 0,
     overwrite: Overwrite = False,

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from ehrbert.cli.study import Out
+from ehrbert.cli.options import Out
 
 
 def demo(out: Out = Path("ehrbert-demo")) -> None:

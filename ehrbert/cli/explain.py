@@ -3,16 +3,15 @@ from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.source import Source, with_source_options
-from ehrbert.cli.study import Model, Overwrite, Revision
+from ehrbert.cli.options import Model, Overwrite, Revision, Source, with_source_options
 
 
 @with_source_options
 def explain(
     model: Model,
     source: Source,
-    person: Annotated[str, typer.Option(help="The person's id in the source.", metavar="ID", show_default=False)],
-    out: Annotated[Path, typer.Option(help="The page to write.", metavar="FILE.html", show_default=False)],
+    person: Annotated[str, typer.Option(help="The person's id in the source.", metavar="ID")],
+    out: Annotated[Path, typer.Option(help="The page to write.", metavar="FILE.html")],
     as_of: Annotated[
         str | None, typer.Option(metavar="DATE", help="Read nothing later. By default, the person's last event.")
     ] = None,

@@ -3,8 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.source import Source, with_source_options
-from ehrbert.cli.study import Model, Overwrite, Revision
+from ehrbert.cli.options import Model, Overwrite, Revision, Source, with_source_options
 
 
 @with_source_options

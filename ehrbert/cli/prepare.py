@@ -1,19 +1,10 @@
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from ehrbert.cli.source import Source, with_source_options
+from ehrbert.cli.options import Out, Overwrite, Source, with_source_options
 
 
 @with_source_options
-def prepare(
-    source: Source,
-    out: Annotated[Path, typer.Option(help="The folder to write.", metavar="DIR", show_default=False)],
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace an earlier result.")] = False,
-    *,
-    options: dict[str, Any],
-) -> None:
+def prepare(source: Source, out: Out, overwrite: Overwrite = False, *, options: dict[str, Any]) -> None:
     """Clean an export once, into a MEDS data set with an account of every row.
 
     Example: ehrbert prepare omop_export/ --out prepared/

@@ -2,8 +2,17 @@ from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.source import Source, with_source_options
-from ehrbert.cli.study import Cohort, Out, Overwrite, Revision, Seed, with_design_options, with_training_options
+from ehrbert.cli.options import (
+    Cohort,
+    Out,
+    Overwrite,
+    Revision,
+    Seed,
+    Source,
+    with_design_options,
+    with_source_options,
+    with_training_options,
+)
 
 
 @with_source_options

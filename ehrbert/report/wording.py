@@ -6,25 +6,11 @@ from typing import Any
 import pandas as pd
 
 from ehrbert.evaluation.disclosure import SMALLEST
+from ehrbert.report.models import MODELS
 
 WITHHELD = "–"
 USEFUL_FLOOR = 0.5
 UNITS = {"mm[Hg]": "mmHg", "kg/m2": "kg/m²", "{ratio}": "", "1": ""}
-MODELS = {
-    "ehrbert": ("EHRBert", "a transformer over the person's record"),
-    "recalibrated": ("Recalibrated", "the same model, with its forecasts and intervals adjusted to this data"),
-    "paper": ("Paper's model", "the transformer and multi-target head of Poulain et al. (IEEE BIBM 2021)"),
-    "only_conditions": ("Conditions only", "the paper's model, given only age and conditions"),
-    "no_mtr": ("No MTR head", "the paper's model with one linear layer for a head"),
-    "behrt": ("BEHRT", "a transformer over age and conditions, with a linear head"),
-    "retain": ("RETAIN", "recurrent networks that attend to visits in reverse order"),
-    "dipole": ("Dipole", "a bidirectional recurrent network with attention"),
-    "stagenet": ("StageNet", "a recurrent network that tracks stages of disease"),
-    "mean": ("Mean", "the mean label of the people it was fitted to"),
-    "last_value": ("Last value", "the person's last reading"),
-    "ridge": ("Ridge", "ridge regression on summaries of the history"),
-    "trees": ("Boosted trees", "gradient-boosted trees on summaries of the history"),
-}
 
 
 def printable(text: Any) -> str:
