@@ -120,7 +120,7 @@ class Prepared:
             "dataset_name": Path(self.name).name,
             "etl_name": "ehrbert",
             "etl_version": version("ehrbert"),
-            "meds_version": version("meds"),
+            "meds_version": "0.4.1",  # of the schema that is written
             "code_modifier_columns": ["unit"],
             "raw_source_id_columns": ["visit_id"],
             "other_extension_columns": ["kind"],
