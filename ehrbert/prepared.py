@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,10 +42,17 @@ class Prepared:
     def __repr__(self) -> str:
         return self.summary()
 
-    def shards(self) -> Iterator[pa.Table]:
+    def shards(self, *, columns: list[str] | None = None, coded: bool = False) -> Iterator[pa.Table]:
         """Events of whole people, sorted by subject and time."""
-        for part in self.parts:
-            yield part if isinstance(part, pa.Table) else _read_shard(part)
+        return (self.shard(number, columns=columns, coded=coded) for number in range(len(self.parts)))
+
+    def shard(self, number: int, *, columns: list[str] | None = None, coded: bool = False) -> pa.Table:
+        """With `coded`, text may stay in the dictionaries that it is stored in, which is quicker."""
+        part = self.parts[number]
+        if isinstance(part, pa.Table):
+            return part.select(columns or SCHEMA.names)
+        table = _read_parquet(part, columns, ["code", "unit", "kind"] if coded else None)
+        return table if coded or columns else table.cast(SCHEMA)
 
     def events(self) -> pd.DataFrame:
         """All the events at once, for data that fits in memory."""
@@ -128,14 +136,14 @@ class Prepared:
         (folder / "metadata" / "dataset.json").write_text(json.dumps(dataset, indent=2), encoding="utf-8")
         write_csv(self.audit, folder / "audit.csv")
         write_csv(self.target_audit, folder / "target_audit.csv")
+        files = {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob("*/*.parquet"))}
         manifest = {
             "format_version": FORMAT_VERSION,
             "source_format": self.format,
             "dated": self.dated,
             "notes": self.notes,
-            "files": {
-                path.relative_to(folder).as_posix(): path.stat().st_size for path in sorted(folder.glob("*/*.parquet"))
-            },
+            "files": {name: path.stat().st_size for name, path in files.items()},
+            "checksums": {name: _checksum(path) for name, path in files.items()},
             "catalogue": self.catalogue.to_dict(),
         }
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
@@ -150,9 +158,13 @@ class Prepared:
                     f"{folder}: was prepared in format {manifest['format_version']}, and this release reads up to "
                     f"{FORMAT_VERSION}; upgrade ehrbert"
                 )
-            for name, size in manifest["files"].items():
-                if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                    raise EHRBertError(f"{folder / name}: is missing or damaged; prepare the source again")
+            checksums = manifest.get("checksums", {})  # version 0.1 wrote none
+            for name in sorted({*manifest["files"], *checksums}):
+                path, size = folder / name, manifest["files"][name]
+                if not path.is_file() or path.stat().st_size != size:
+                    raise _damaged(path)
+                if name in checksums and _checksum(path) != checksums[name]:
+                    raise _damaged(path)
             return cls(
                 name=str(folder),
                 format=manifest["source_format"],
@@ -169,12 +181,12 @@ class Prepared:
         except EHRBertError:
             raise
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            raise EHRBertError(f"{folder / MANIFEST}: is missing or damaged; prepare the source again") from None
+            raise _damaged(folder / MANIFEST) from None
 
 
 def is_prepared(folder: Path) -> bool:
     """Whether `prepare` wrote this folder, even if parts of it have been lost since."""
-    return any((folder / name).is_file() for name in (MANIFEST, "target_audit.csv"))
+    return any((folder / name).is_file() for name in (MANIFEST, "target_audit.csv", "metadata/target_audit.parquet"))
 
 
 def write_shard(events: pa.Table, path: Path) -> Path:
@@ -185,20 +197,25 @@ def write_shard(events: pa.Table, path: Path) -> Path:
         store_schema=False,
         use_dictionary=["code", "unit", "kind"],
         write_statistics=["subject_id"],
-        write_page_checksum=True,
     )
     return path
 
 
-def _read_parquet(path: Path) -> pa.Table:
+def _checksum(path: Path) -> int:
+    return zlib.crc32(path.read_bytes())
+
+
+def _damaged(path: Path) -> EHRBertError:
+    return EHRBertError(f"{path}: is missing or damaged; prepare the source again")
+
+
+def _read_parquet(path: Path, columns: list[str] | None = None, coded: list[str] | None = None) -> pa.Table:
     try:
-        return pq.ParquetFile(path, page_checksum_verification=True).read()
+        return pq.ParquetFile(path, read_dictionary=coded, page_checksum_verification=True).read(columns)
+    except MemoryError:
+        raise
     except (OSError, pa.ArrowException):
-        raise EHRBertError(f"{path}: is missing or damaged; prepare the source again") from None
-
-
-def _read_shard(path: Path) -> pa.Table:
-    return _read_parquet(path).cast(SCHEMA)
+        raise _damaged(path) from None
 
 
 def _read_metadata(folder: Path, name: str) -> pd.DataFrame:

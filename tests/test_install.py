@@ -21,7 +21,7 @@ OPTIONAL = [
     if extra not in ("test", "dev")
     for text in texts
 ]
-LOADED_BY_OTHERS = {"openpyxl"}  # pandas reads xlsx with it
+LOADED_BY_OTHERS = {"python-calamine"}  # pandas reads xlsx with it
 
 
 def names(requirements):

@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from .parsing_ehrbert import DAY, FIRST_TIME, NEVER, NULL, YEAR
+from .parsing_ehrbert import FIRST_TIME, NEVER, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
 from .plan_ehrbert import KINDS, SENTINELS, Plan
-from .rows_ehrbert import FACTS, changes
+from .records_ehrbert import run_starts
+from .rows_ehrbert import FACTS
 
 SCHEMA = pa.schema(
     {
@@ -40,7 +41,7 @@ REASONS = (
 PERSON, ROW, BIRTH, VISIT, MEASUREMENT = map(KINDS.index, ("person", "row", "birth", "visit", "measurement"))
 IS_FACT = np.isin(KINDS, FACTS)
 IS_TIMELESS = np.isin(KINDS, ("person", "sex", "race", "ethnicity"))
-ADULT = 18 * YEAR
+ADULT = 18 * SECONDS_A_YEAR
 
 
 class Events(NamedTuple):
@@ -53,11 +54,11 @@ class Events(NamedTuple):
     visit: np.ndarray
 
     def take(self, index: np.ndarray) -> "Events":
-        return Events(*(column[index] for column in self))
+        return Events(*(column.take(index) for column in self))
 
     def days(self, index: np.ndarray) -> np.ndarray:
         """A key for person and day, which rises along sorted events."""
-        return self.person[index] << 20 | (self.time[index] - FIRST_TIME) // DAY
+        return self.person[index] << 20 | (self.time[index] - FIRST_TIME) // SECONDS_A_DAY
 
 
 def outcomes(plan: Plan) -> list[str]:
@@ -96,9 +97,11 @@ def clean(records: np.ndarray, plan: Plan) -> tuple[pa.Table, np.ndarray]:
         _unlink_lost_visits(events, (plan.kind[events.term] == VISIT) & (tally.outcome == 0))
 
     kept = tally.sweep(events.term)
-    events = events.take(kept[_order(events, kept, plan)])
+    events = events.take(_order(events, plan, kept))
     kind = plan.kind[events.term]
-    repeats = ~changes(events.person, events.time, plan.label[events.term], events.value.view(np.int32), events.visit)
+    repeats = ~run_starts(
+        events.person, events.time, plan.label[events.term], events.value.view(np.int32), events.visit
+    )
     _count_sittings_once(events, plan, tally)
     tally.drop(repeats & (kind != ROW) & (plan.sitting[events.term] == 0), "duplicate")
 
@@ -141,7 +144,7 @@ def _check_facts(events: Events, people: int, plan: Plan, tally: _Tally) -> np.n
     kind = plan.kind[term]
     facts = np.flatnonzero(IS_FACT[kind] & (tally.outcome == 0))
     facts = facts[np.lexsort((plan.label[term[facts]], time[facts], visit[facts], kind[facts], person[facts]))]
-    first = changes(person[facts], kind[facts])
+    first = run_starts(person[facts], kind[facts])
     winner = facts[first][np.cumsum(first) - 1]
     same = (plan.label[term[facts]] == plan.label[term[winner]]) & (time[facts] == time[winner])
     tally.drop(facts[~first & (same | (value[facts] == 1))], "duplicate")
@@ -151,8 +154,8 @@ def _check_facts(events: Events, people: int, plan: Plan, tally: _Tally) -> np.n
     born = facts[first & (kind[facts] == BIRTH)]
     birth, earliest, latest = np.full(people, NULL), np.full(people, NULL), np.full(people, NEVER)
     birth[person[born]] = time[born]
-    earliest[person[born]] = time[born] // DAY * DAY - (value[born] == 1) * 366 * DAY
-    latest[person[born]] = time[born] + int(125 * YEAR)
+    earliest[person[born]] = time[born] // SECONDS_A_DAY * SECONDS_A_DAY - (value[born] == 1) * 366 * SECONDS_A_DAY
+    latest[person[born]] = time[born] + int(125 * SECONDS_A_YEAR)
     value[born] = np.nan
     dated = time != NULL
     tally.drop(dated & (time < earliest[person]), "dated before birth")
@@ -164,23 +167,23 @@ def _check_facts(events: Events, people: int, plan: Plan, tally: _Tally) -> np.n
     return birth
 
 
-def _moments(person: np.ndarray, time: np.ndarray) -> np.ndarray:
-    return person << 34 | (np.maximum(time, FIRST_TIME - 1) - (FIRST_TIME - 1))
+def _order(events: Events, plan: Plan, chosen: np.ndarray | None = None) -> np.ndarray:
+    """The places of the chosen rows, by person, time and label. Without a choice, they are nearly in order already.
 
-
-def _order(events: Events, chosen: np.ndarray, plan: Plan) -> np.ndarray:
-    """Sort by person, time and label as one integer, which is several times quicker, and then the few ties."""
-    key = _moments(events.person[chosen], events.time[chosen])
+    The three are sorted as one integer, which is several times quicker, and then the few ties.
+    """
+    key = np.maximum(events.time, FIRST_TIME - 1)
+    key += (events.person << 34) - (FIRST_TIME - 1)
     if (int(key.max(initial=0)) + 1) * len(plan.labels) >= 2**64:
         key = np.unique(key, return_inverse=True)[1]
-    key = key.view(np.uint64) * np.uint64(len(plan.labels)) + plan.label[events.term[chosen]].astype(np.uint64)
-    order = np.argsort(key)
-    new = changes(key[order])
+    key = key.view(np.uint64)
+    key *= np.uint64(len(plan.labels))
+    key += plan.label.astype(np.uint64).take(events.term)
+    order = np.argsort(key, kind="stable") if chosen is None else chosen.take(np.argsort(key.take(chosen)))
+    new = run_starts(key.take(order))
     tied = np.flatnonzero(~(new & np.append(new[1:], True)))
-    among = chosen[order[tied]]
-    order[tied] = order[tied][
-        np.lexsort((events.term[among], events.visit[among], events.value[among], key[order[tied]]))
-    ]
+    among = order[tied]
+    order[tied] = among[np.lexsort((events.term[among], events.visit[among], events.value[among], key[among]))]
     return order
 
 
@@ -190,7 +193,7 @@ def _unlink_lost_visits(events: Events, is_visit: np.ndarray) -> None:
     visits = np.flatnonzero(is_visit & (events.visit != NULL))
     index, known = pd.factorize(key[visits])
     begun = np.full(len(known) + 1, NEVER)
-    np.minimum.at(begun, index, events.time[visits] // DAY * DAY)
+    np.minimum.at(begun, index, events.time[visits] // SECONDS_A_DAY * SECONDS_A_DAY)
     events.visit[events.time < begun[pd.Index(known).get_indexer(key)]] = NULL
 
 
@@ -202,7 +205,7 @@ def _count_sittings_once(events: Events, plan: Plan, tally: _Tally) -> None:
     key = events.days(sitting) * len(plan.targets.entries) + plan.target[events.term[sitting]]
     role = plan.sitting[events.term[sitting]]
     order = np.lexsort((role, key))
-    sitting, role, first = sitting[order], role[order], changes(key[order])
+    sitting, role, first = sitting[order], role[order], run_starts(key[order])
     group = np.cumsum(first) - 1
     used = role == role[first][group]
     events.value[sitting[first]] = np.bincount(group, events.value[sitting] * used) / np.bincount(group, used)
@@ -212,7 +215,7 @@ def _count_sittings_once(events: Events, plan: Plan, tally: _Tally) -> None:
 def _daily(events: Events, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """For each person's day among these readings: its key, their mean, and the place of the last one."""
     days = events.days(index)
-    starts = np.flatnonzero(changes(days))
+    starts = np.flatnonzero(run_starts(days))
     ends = np.append(starts[1:], len(index))
     return days[starts], np.add.reduceat(events.value[index].astype(float), starts) / (ends - starts), index[ends - 1]
 
@@ -244,7 +247,7 @@ def _with_derived(events: Events, birth: np.ndarray, plan: Plan, tally: _Tally) 
     if not added:
         return events
     events = Events(*map(np.concatenate, zip(events, *added, strict=True)))
-    return events.take(_order(events, np.arange(len(events.term)), plan))
+    return events.take(_order(events, plan))
 
 
 def _table(events: Events, subjects: np.ndarray, plan: Plan) -> pa.Table:

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from .cleaning_ehrbert import SCHEMA, clean, outcomes
 from .parsing_ehrbert import (
     NULL,
-    YEAR,
+    SECONDS_A_YEAR,
     Habits,
     InputError,
     Numbers,
@@ -118,7 +118,7 @@ def who_and_when(columns: Columns, habits: Habits) -> tuple[np.ndarray, np.ndarr
     known = (age >= 0) & (age < 200)
     if "date" not in columns and 2 * known.sum() < len(age) - columns["age"].null_count - 1:
         raise InputError("column age: most of its values are not ages in years")
-    lived = np.round(np.where(known, age, 0) * YEAR).astype(np.int64)
+    lived = np.round(np.where(known, age, 0) * SECONDS_A_YEAR).astype(np.int64)
     if "date" in columns:
         dates = _dates(columns, habits)
         time, birth = dates["date"], dates.get("birth_date", np.full(len(subject), NULL))

@@ -6,7 +6,6 @@ A clean column takes one Arrow cast. Only the distinct odd spellings in a column
 import calendar
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from typing import NamedTuple
@@ -17,12 +16,13 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .records_ehrbert import YEAR
 from .spelling_ehrbert import BLANK, known_unit, word
 
 NULL = np.iinfo(np.int64).min  # also NumPy's NaT
 NEVER = np.iinfo(np.int64).max
-DAY = 86_400
-YEAR = 365.25 * DAY
+SECONDS_A_DAY = 86_400
+SECONDS_A_YEAR = YEAR * SECONDS_A_DAY
 FIRST_TIME, LAST_TIME = (np.datetime64(day, "s").astype(np.int64) for day in ("1800-01-02", "2262-01-01"))
 
 
@@ -65,6 +65,16 @@ def _is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string())
 
 
+def cast_all(column: pa.Array, to: pa.DataType, *, safe: bool = True) -> pa.Array | None:
+    """The column in another type, or None if any value does not fit."""
+    try:
+        if len(column) > 1000:  # Arrow words an error for each value that fails, so find out on a sample
+            column.take(np.arange(0, len(column), len(column) // 100)).cast(to, safe=safe)
+        return column.cast(to, safe=safe)
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None
+
+
 def _integers(column: pa.Array) -> np.ndarray:
     return column.cast(pa.int64()).fill_null(NULL).to_numpy()
 
@@ -72,10 +82,18 @@ def _integers(column: pa.Array) -> np.ndarray:
 def as_text(column: pa.Array) -> pa.Array:
     """Trimmed text, with null for an empty cell and 6 for the number 6.0."""
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-        with suppress(pa.ArrowInvalid):
-            column = column.cast(pa.int64())
+        column = cast_all(column, pa.int64()) or column
     text = pc.utf8_trim_whitespace(column.cast(pa.string()))
     return pc.if_else(pc.equal(text, ""), None, text)
+
+
+def as_plain_integers(text: pa.Array) -> pa.Array | None:
+    """The column as integers, unless that would change how any is written, as with 007 or 0x7."""
+    if (whole := cast_all(text, pa.int64())) is None:
+        return None
+    # In ASCII, + and - come before 0, so one comparison clears most columns.
+    doubtful = text.filter(pc.less(text, "1"))
+    return None if any(pc.any(pc.starts_with(doubtful, lead)).as_py() for lead in ("0", "-0", "+")) else whole
 
 
 def identify(column: pa.Array) -> np.ndarray:
@@ -84,25 +102,26 @@ def identify(column: pa.Array) -> np.ndarray:
         return np.full(len(column), NULL)
     if pa.types.is_signed_integer(column.type):
         return _integers(column)
-    if _is_text(column) and not any(pc.any(pc.starts_with(column, lead)).as_py() for lead in ("0", "-0", "+")):
-        with suppress(pa.ArrowInvalid):
-            return _integers(column.cast(pa.int64()))
-    encoded = as_text(column).dictionary_encode()
-    text = encoded.dictionary
+    if _is_text(column) and (plain_ids := as_plain_integers(column)):
+        return _integers(plain_ids)
+    encoded = (column if _is_text(column) else as_text(column)).dictionary_encode()
+    text = as_text(encoded.dictionary)
     size = pc.utf8_ltrim(text, "-")
     fits = pc.or_(pc.less(pc.binary_length(size), 19), pc.less_equal(size, str(2**63 - 1)))
     whole = pc.and_(pc.match_substring_regex(text, r"^(0|-?[1-9][0-9]{0,18})$"), fits)
     ids = np.append(_integers(pc.if_else(whole, text, None)), NULL)
-    other = np.flatnonzero(~whole.to_numpy(zero_copy_only=False))
+    other = np.flatnonzero(~whole.fill_null(True).to_numpy(zero_copy_only=False))
     ids[other] = pd.util.hash_array(text.take(other).to_numpy(zero_copy_only=False), categorize=False) >> 1
     return ids[encoded.indices.fill_null(-1).to_numpy()]
 
 
 def visit_ids(column: pa.Array) -> np.ndarray:
     """As `identify`, but NA or NULL is no visit, rather than one that joins a person's whole record."""
-    if _is_text(column) and column.null_count < len(column):
-        column = pc.if_else(pc.is_in(pc.utf8_lower(as_text(column)), pa.array(BLANK)), None, column)
-    return identify(column)
+    if not _is_text(column) or column.null_count == len(column):
+        return identify(column)
+    encoded = column.dictionary_encode(null_encoding="encode")
+    blank = pc.is_in(pc.utf8_lower(as_text(encoded.dictionary)), pa.array(BLANK))
+    return identify(pc.if_else(blank, None, encoded.dictionary))[encoded.indices.to_numpy()]
 
 
 class Numbers(NamedTuple):
@@ -122,10 +141,9 @@ _SIGNS = {0x2212: "-", 0x2019: "'"}
 
 
 def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
-    if not _is_text(column) or habits.decimal != ",":
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            value = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-            return Numbers(value, pa.nulls(len(column), pa.string()))
+    floats = None if _is_text(column) and habits.decimal == "," else cast_all(column, pa.float64(), safe=False)
+    if floats is not None:
+        return Numbers(floats.to_numpy(zero_copy_only=False), pa.nulls(len(column), pa.string()))
     encoded = as_text(column).dictionary_encode()
     text, index = encoded.dictionary, encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
     doubtful = pc.match_substring_regex(text, _EITHER_WAY)
@@ -186,6 +204,7 @@ _DAY_AND_CLOCK = (
     r"(?i)^(?P<day>.*?)(?:(?:T|,?\s+|:)(?P<clock>[0-9]{1,2}:[0-9]{2}(?::[0-9]{2})?)(?:[.,][0-9]+)?"
     rf"\s*(?P<half>[AP]M)?{_ZONE.replace('(', '(?:')}|\s*(?:Z|UTC))?$"
 )
+_ISO_WITH_ZONE = rf"^[0-9-]{{10}}([T ][0-9:]{{8}}(\.[0-9]+)?{_ZONE})?$"
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _YEAR_FIRST = re.compile(r"([0-9]{4})(?:[-/. ]([0-9]{1,2})(?:[-/. ]([0-9]{1,2}))?|([0-9]{2})([0-9]{2}))?(?:\.0)?")
 _YEAR_LAST = re.compile(r"([0-9]{1,2})[-/. ] ?([0-9]{1,2})[-/. ] ?([0-9]{4})")
@@ -197,22 +216,26 @@ def times(column: pa.Array, name: str, habits: Habits, *, birth: bool = False) -
 
     A bare year or month stands for its middle in a birth date, and else for its last day: nothing is known early.
     """
-    if pa.types.is_timestamp(column.type) and column.type.tz:
-        column = pc.local_timestamp(column)
-    seconds = None
-    if pa.types.is_temporal(column.type) or _is_text(column):
-        with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            stamps = column if pa.types.is_timestamp(column.type) else column.cast(pa.timestamp("us"))
-            seconds = stamps.to_numpy(zero_copy_only=False).astype("datetime64[s]").view(np.int64)
-    if seconds is None:
+    if column.null_count == len(column):
+        return np.full(len(column), NULL)
+    if pa.types.is_timestamp(column.type):
+        stamps = pc.local_timestamp(column) if column.type.tz else column
+    elif pa.types.is_temporal(column.type) or _is_text(column):
+        stamps = cast_all(column, pa.timestamp("s")) or cast_all(column, pa.timestamp("us"))
+    else:
+        stamps = None
+    if stamps:
+        seconds = stamps.to_numpy(zero_copy_only=False).astype("datetime64[s]", copy=False).view(np.int64)
+    else:
         seconds = _odd_times(as_text(column), name, habits, birth)
     return np.where((seconds >= FIRST_TIME) & (seconds < LAST_TIME), seconds, NULL)
 
 
 def _odd_times(text: pa.Array, name: str, habits: Habits, birth: bool) -> np.ndarray:
-    with suppress(pa.ArrowInvalid):  # ISO times with a zone, which are all distinct
-        bare = pc.replace_substring_regex(text, rf"(:[0-9]{{2}})(\.[0-9]+)?{_ZONE}$", r"\1")
-        return _integers(bare.cast(pa.timestamp("s")))
+    if pc.all(pc.match_substring_regex(text, _ISO_WITH_ZONE)).as_py():  # too many distinct ones to take one by one
+        clock_time = pc.utf8_slice_codeunits(text, 0, len("2024-01-31T23:59:59"))
+        if stamps := cast_all(clock_time, pa.timestamp("s")):
+            return _integers(stamps)
     encoded = text.fill_null("").dictionary_encode()
     parts, index = (
         pc.extract_regex(pc.utf8_normalize(encoded.dictionary, "NFKC"), _DAY_AND_CLOCK),
@@ -261,7 +284,7 @@ def _day(cell: str, name: str, order: str | None, birth: bool) -> int:
         raise InputError(
             f"column {name}: its dates have two-digit years, which could be in any century; write all four"
         )
-    if (epoch := re.fullmatch(r"(-?[1-9][0-9]{4,9})(\.0)?", cell)) and int(epoch[1]) % DAY == 0:
+    if (epoch := re.fullmatch(r"(-?[1-9][0-9]{4,9})(\.0)?", cell)) and int(epoch[1]) % SECONDS_A_DAY == 0:
         return int(epoch[1])  # how OHDSI's tools keep dates in SQLite
     year = month = day = None
     if match := _YEAR_FIRST.fullmatch(cell):
@@ -275,7 +298,7 @@ def _day(cell: str, name: str, order: str | None, birth: bool) -> int:
     try:
         y, m = int(year or 0), int(month or (7 if birth else 12))
         d = int(day) if day else (15 if month else 1) if birth else calendar.monthrange(y, m)[1]
-        return (date(y, m, d) - date(1970, 1, 1)).days * DAY
+        return (date(y, m, d) - date(1970, 1, 1)).days * SECONDS_A_DAY
     except (ValueError, OverflowError):
         return NULL
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .parsing_ehrbert import NULL, InputError
-from .rows_ehrbert import FACTS, Term, changes
+from .records_ehrbert import run_starts
+from .rows_ehrbert import FACTS, Term
 from .spelling_ehrbert import spell_unit
 from .targets_ehrbert import Spread, Targets, conversion, settle_scale
 
@@ -83,7 +84,7 @@ class Plan:
         value, group_of, subject = value[chosen], group_of[chosen], records["subject"][chosen]
         value = value.astype(np.float16 if np.abs(value).max(initial=0) < 6e4 else np.float32).astype(float)
         return [
-            Spread(*np.unique(value[own], return_counts=True), int(changes(np.sort(subject[own])).sum()))
+            Spread(*np.unique(value[own], return_counts=True), int(run_starts(np.sort(subject[own])).sum()))
             for own in (group_of == group for group in range(len(self.unsettled)))
         ]
 

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from .parsing_ehrbert import NEVER, NULL, Numbers
+from .records_ehrbert import run_starts
 from .spelling_ehrbert import is_blood_pressure, spell_category, spell_unit
 
 # `time` is in seconds. A fact about the person has no visit, so there `visit` holds the time at which the fact was
@@ -15,6 +16,7 @@ from .spelling_ehrbert import is_blood_pressure, spell_category, spell_unit
 RECORD = np.dtype([("subject", "i8"), ("time", "i8"), ("term", "i8"), ("value", "f8"), ("visit", "i8")])
 FACTS = ("sex", "race", "ethnicity", "birth", "death")
 BIRTH_CODE, DEATH_CODE = "MEDS_BIRTH", "MEDS_DEATH"
+IS_BOUND = "result is a bound (< or >)"
 SYSTOLIC, DIASTOLIC = "LOINC/8480-6", "LOINC/8462-4"
 
 
@@ -58,7 +60,8 @@ def rows(
             encoded = field.dictionary_encode(null_encoding="encode")
             if size * len(encoded.dictionary) > 2**62:
                 key, size = pd.factorize(key)[0], len(key)
-            key = key * len(encoded.dictionary) + encoded.indices.to_numpy()
+            key *= len(encoded.dictionary)
+            key += encoded.indices.to_numpy()
             size *= len(encoded.dictionary)
     index, distinct = pd.factorize(key)
     example = np.empty(len(distinct), np.int64)
@@ -96,7 +99,7 @@ def readings(
         if remark is None or term.problem or term.kind in (*FACTS, "visit"):
             return term
         if remark == "bound":
-            return term._replace(problem="result is a bound (< or >)")
+            return term._replace(problem=IS_BOUND)
         if remark in ("text", "pair"):
             return term._replace(problem="value is not a number") if term.kind == "measurement" else term
         return term._replace(unit=spell_unit(term.unit) or remark)
@@ -135,17 +138,8 @@ def life_event(
 def _without_repeats(found: Rows, chosen: np.ndarray) -> Rows:
     """A plain table repeats a fact on every row: of a run of repeats, pass on one, with the earliest statement."""
     records = found.records[chosen]
-    starts = np.flatnonzero(changes(records["subject"], records["term"], records["time"]))
+    starts = np.flatnonzero(run_starts(records["subject"], records["term"], records["time"]))
     stated = np.where(records["visit"] == NULL, NEVER, records["visit"])
     records = records[starts]
     records["visit"] = np.minimum.reduceat(stated, starts)
     return Rows(records, found.terms)
-
-
-def changes(*columns: np.ndarray) -> np.ndarray:
-    """True at the first row, and where any of the columns differs from the row before."""
-    changed = np.zeros(len(columns[0]), bool)
-    changed[:1] = True
-    for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
-    return changed

@@ -1,13 +1,11 @@
 """Read any supported source into clean events. A reader maps its source to rows, and no more."""
 
 import dataclasses
-import importlib
 import logging
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from types import ModuleType
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -15,8 +13,9 @@ import pandas as pd
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import holds_meds_events
 from ehrbert.prepared import Prepared, is_prepared
-from ehrbert.readers import meds, omop, table
+from ehrbert.readers import exports, table
 from ehrbert.readers.assembly import assemble
+from ehrbert.readers.exports import meds, omop
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import JSON_FILE, TABLE_FILE, FrameTable, Table, visible_files
 from ehrbert.readers.options import Options
@@ -27,8 +26,6 @@ log = logging.getLogger("ehrbert")
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, pd.DataFrame] | Prepared
 
-# Modules with `recognises(folder)` and `from_folder(folder, options, workdir)`, asked in this order.
-FOLDER_READERS = ("omop", "meds", "synthea", "fhir")
 DATABASE_SUFFIXES = (".duckdb", ".ddb", ".sqlite", ".sqlite3", ".db")
 _URL = re.compile(r"[A-Za-z][\w+:]+://")
 
@@ -63,14 +60,12 @@ def read(source: Source, *, workdir: Path | None = None, **options: Any) -> Prep
             extract.close()
 
 
-def _reader(name: str) -> ModuleType:
-    return importlib.import_module(f"ehrbert.readers.{name}")
-
-
 def _extract(source: Any, options: Options, workdir: Path | None) -> tuple[str, Extract]:
     is_database_file = isinstance(source, Path) and source.suffix.lower() in DATABASE_SUFFIXES and not source.is_dir()
     if is_database_file or isinstance(source, str) or type(source).__name__ == "SparkSession":
-        return _reader("database").from_database(source, options, workdir)
+        from ehrbert.readers.database import from_database  # Ibis is slow to import
+
+        return from_database(source, options, workdir)
     if options.schema:
         raise EHRBertError("--schema is for a database, and this source is not one")
     if isinstance(source, pd.DataFrame):
@@ -85,8 +80,8 @@ def _extract(source: Any, options: Options, workdir: Path | None) -> tuple[str, 
     if source.is_dir():
         return str(source), _from_folder(source, options, workdir)
     if options.format == "fhir" or (not options.format and JSON_FILE.search(source.name)):
-        return str(source), _reader("fhir").from_files(source, [source], options, workdir)
-    if options.format in FOLDER_READERS and options.format != "meds":
+        return str(source), exports.reader("fhir").from_files(source, [source], options, workdir)
+    if options.format in exports.names() and options.format != "meds":
         raise EHRBertError(f"{source}: is a file, and --format {options.format} needs the folder of tables")
     if source.suffix.lower() in (".zip", ".tar", ".tgz", ".xls", ".ods"):
         raise EHRBertError(f"{source}: {source.suffix} files are not read; unpack it, or save it as CSV or xlsx")
@@ -96,20 +91,24 @@ def _extract(source: Any, options: Options, workdir: Path | None) -> tuple[str, 
 def _from_one_table(opened: Table, label: str, options: Options) -> Extract:
     if options.format == "meds" or (not options.format and not options.columns and holds_meds_events(opened.columns)):
         return meds.from_table(opened, label, options)
-    if options.format in FOLDER_READERS:
+    if options.format in exports.names():
         raise EHRBertError(f"{opened.name}: is one table, and the format {options.format} has several")
     return table.from_table(opened, label, options)
 
 
+def _kind_of(folder: Path) -> str | None:
+    return next((name for name in exports.names() if exports.reader(name).recognises(folder)), None)
+
+
 def _from_folder(folder: Path, options: Options, workdir: Path | None) -> Extract:
-    for name in FOLDER_READERS:
-        if options.format == name or (not options.format and _reader(name).recognises(folder)):
-            return _reader(name).from_folder(folder, options, workdir)
+    kind = options.format or _kind_of(folder)
+    if kind and kind in exports.names():
+        return exports.reader(kind).from_folder(folder, options, workdir)
     files = [path for path in visible_files(folder, "*") if TABLE_FILE.search(path.name)]
     if len(files) == 1:
         return _from_one_table(table.open_file(files[0], options), files[0].name, options)
     inner = [entry for entry in sorted(folder.iterdir()) if entry.is_dir() and not entry.name.startswith(".")]
-    hint = next((entry for entry in inner for name in FOLDER_READERS[:3] if _reader(name).recognises(entry)), None)
+    hint = next(filter(_kind_of, inner), None)
     raise EHRBertError(
         f"{folder}: is not an OMOP, MEDS, FHIR or Synthea export; "
         + (f"did you mean {hint}?" if hint else "for a plain table, name the file itself")

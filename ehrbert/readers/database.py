@@ -20,7 +20,8 @@ import sqlglot
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns
 from ehrbert.model.parsing_ehrbert import InputError
-from ehrbert.readers import omop, spark, vocabulary
+from ehrbert.readers import spark, vocabulary
+from ehrbert.readers.exports import omop
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import coalesced, header_key
 from ehrbert.readers.options import Options
@@ -79,7 +80,7 @@ class Address:
         """Each driver has its own errors, and some quote the URL."""
         try:
             yield
-        except (EHRBertError, InputError):
+        except (EHRBertError, InputError, MemoryError):
             raise
         except ImportError:
             raise EHRBertError(
@@ -120,7 +121,9 @@ def connect(address: Address) -> Any:
         return DuckDBFile(address.url)
     if address.engine == "sqlite":
         uri = f"{Path(address.url).resolve().as_uri()}?mode=ro"
-        return ibis.sqlite.from_connection(sqlite3.connect(uri, uri=True, check_same_thread=False))
+        file = sqlite3.connect(uri, uri=True, check_same_thread=False)
+        file.execute("PRAGMA temp_store = MEMORY")  # a view that sorts would spill to the system's folder
+        return ibis.sqlite.from_connection(file)
     if address.engine == "postgres":
         connection = importlib.import_module("psycopg").connect(address.url, autocommit=True)
         connection.execute("SET default_transaction_read_only = on")
@@ -196,8 +199,16 @@ class DatabaseTable:
                 yield from coalesced(
                     self.connection._session.sql(self.connection.compile(expression)).toArrow().to_batches()
                 )
+            elif self.address.engine == "sqlite":  # and here pandas would take most of the time
+                yield from coalesced(_sqlite_batches(self.connection, expression))
             else:
                 yield from coalesced(self.connection.to_pyarrow_batches(expression, chunk_size=50_000))
+
+
+def _sqlite_batches(connection: Any, expression: Any) -> Iterator[pa.RecordBatch]:
+    cursor, row = connection.raw_sql(connection.compile(expression)), pa.struct(expression.schema().to_pyarrow())
+    while rows := cursor.fetchmany(20_000):
+        yield pa.RecordBatch.from_struct_array(pa.array(rows, row))
 
 
 def _tables(connection: Any, address: Address, schema: str | None, wanted: Collection[str]) -> dict[str, DatabaseTable]:
@@ -223,18 +234,17 @@ def from_database(source: Any, options: Options, workdir: Path | None) -> tuple[
             )
 
     with address.explaining(), ExitStack() as on_failure:
-        session, owned = spark.open_session(address.url, workdir) if address.url else (source, False)
-        if owned:
-            on_failure.callback(session.stop)
+        given = spark.running_session(address.url) if address.url else source
+        session = given or on_failure.enter_context(spark.new_session(address.url, workdir))
         connection = ibis.pyspark.from_connection(session)
         tables = _omop_tables(connection, address, options)
         extract, queries = omop.from_tables(address.name, tables, options), {}
         for name, columns in omop.columns_to_read(address.name, tables).items():
             tables[name].count_skipped(columns)
-            extract.skipped.update({(name, reason): count for reason, count in tables[name].skipped.items()})
+            extract.count_skipped(name, tables[name])
             queries[name] = connection.compile(next(tables[name].expressions(columns)))
         extract.stage = partial(spark.SparkStage, session, queries, options.habits(), address.explaining)
-        if owned:  # its scratch files go with `workdir`, so it cannot be kept for later
+        if not given:  # its scratch files go with `workdir`, so it cannot be kept for later
             extract.close = on_failure.pop_all().close
     return address.name, extract
 

@@ -1,7 +1,7 @@
 """What a reader gives back. It maps its source to rows, and leaves cleaning and counting to `assemble`."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -12,8 +12,10 @@ import pyarrow as pa
 
 from ehrbert.errors import EHRBertError
 from ehrbert.events import no_hierarchy
+from ehrbert.model.events_ehrbert import Columns
 from ehrbert.model.parsing_ehrbert import InputError
 from ehrbert.model.rows_ehrbert import Rows, Term
+from ehrbert.readers.files import Table
 
 
 class Stage(Protocol):
@@ -45,6 +47,17 @@ class Extract:
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # rows never handed over, by table and reason
     tables: list[str] = field(default_factory=list)  # listed in the audit in this order, even if empty
     notes: list[str] = field(default_factory=list)
+
+    def scan(
+        self, label: str, table: Table, columns: Collection[str], convert: Callable[[Columns], Rows]
+    ) -> Iterator[Rows]:
+        """Convert a table batch by batch, and count under `label` the rows that it skips."""
+        with blaming(table.name):
+            yield from map(convert, table.batches(columns))
+        self.count_skipped(label, table)
+
+    def count_skipped(self, label: str, table: Table) -> None:
+        self.skipped.update({(label, reason): rows for reason, rows in table.skipped.items()})
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns
-from ehrbert.readers.files import coalesced
+from ehrbert.readers.files import check_unpacked, coalesced, open_bytes, reading
 
 BLOCK = 16 << 20  # bytes of JSON parsed at a time
 MAX_DOCUMENT = 512 << 20  # bytes in one bundle or line, unpacked
@@ -90,12 +90,18 @@ SELECT document, type, status, verification, negated, taken, time, value, unit_c
     extension_codes(extension, 'us-core-ethnicity$') AS ethnicity
 FROM ({_extracted(_PATHS, "text", "texts", "document, url")})
 """
-_ENTRIES = """
-SELECT document, entry ->> 'fullUrl' AS url, coalesce(entry ->> 'resource', entry ->> '$') AS text FROM (
-    SELECT document, unnest(CASE WHEN regexp_matches(text, '^\\s*\\[') THEN from_json(text, '["JSON"]')
-        WHEN (text ->> 'resourceType') = 'Bundle' THEN items(text ->> 'entry') END) AS entry
-    FROM texts WHERE contains(text, '"entry"') OR regexp_matches(text, '^\\s*\\[')
+# Each level is parsed once: the bundle, then its entry. A bare list of resources counts as a bundle.
+_ENTRIES = r"""
+WITH lists AS (
+    SELECT document, text, regexp_matches(text, '^\s*\[') AS bare FROM texts WHERE bare OR contains(text, '"entry"')
+), bundles AS (
+    SELECT document, bare, from_json(CASE WHEN bare THEN '{"entry":' || text || '}' ELSE text END,
+        '{"resourceType": "VARCHAR", "entry": ["JSON"]}') AS bundle FROM lists
+), entries AS (
+    SELECT document, unnest(bundle.entry) AS entry FROM bundles WHERE bare OR bundle.resourceType = 'Bundle'
 )
+SELECT document, found[1] AS url, coalesce(found[2], entry ->> '$') AS text
+FROM (SELECT *, json_extract_string(entry, ['$.fullUrl', '$.resource']) AS found FROM entries)
 """
 # A key inside the same bundle comes first. Elsewhere an id beats other keys, which count only if they are unique.
 _LINKS = """
@@ -189,26 +195,20 @@ def _texts(parts: list[pa.Array], first_document: int) -> pa.Table:
 
 def _documents(path: Path) -> Iterator[tuple[int, pa.Array]]:
     """JSON texts with the number of the first one's line: the lines of an NDJSON file, or else the whole file."""
-    try:
-        with pa.input_stream(str(path), compression="gzip" if path.suffix.lower() == ".gz" else None) as stream:
-            held = bytearray(stream.read(BLOCK).removeprefix(b"\xef\xbb\xbf"))
-            first = held[: 1 << 20].lstrip().partition(b"\n")[0].rstrip()
-            by_line = "ndjson" in path.name.lower() or (first.endswith(b"}") and first.count(b"{") == first.count(b"}"))
-            line = 1
-            while held:
-                more = stream.read(BLOCK)
-                if end := len(held) if not more else held.rfind(b"\n") + 1 if by_line else 0:
-                    text = pa.array([bytes(held[:end]).removesuffix(b"\n")]).cast(pa.string())
-                    texts = pc.split_pattern(text, "\n").flatten() if by_line else text
-                    yield line, pc.if_else(pc.match_substring_regex(texts, r"\S"), texts, None)
-                    line += len(texts)
-                    del held[:end]
-                held += more
-                if len(held) > MAX_DOCUMENT:
-                    raise EHRBertError(
-                        f"{path}: holds one JSON text of over {MAX_DOCUMENT >> 20} MB; export it as NDJSON"
-                    )
-    except pa.ArrowInvalid:
-        raise EHRBertError(f"{path}: is not UTF-8 text") from None
-    except OSError as error:
-        raise EHRBertError(f"{path}: cannot be read ({error})") from None
+    with reading(path), open_bytes(path) as stream:
+        held = bytearray(stream.read(BLOCK).removeprefix(b"\xef\xbb\xbf"))
+        first = held[: 1 << 20].lstrip().partition(b"\n")[0].rstrip()
+        by_line = "ndjson" in path.name.lower() or (first.endswith(b"}") and first.count(b"{") == first.count(b"}"))
+        line, unpacked = 1, len(held)
+        while held:
+            more = stream.read(BLOCK)
+            check_unpacked(path, unpacked := unpacked + len(more))
+            if end := len(held) if not more else held.rfind(b"\n") + 1 if by_line else 0:
+                text = pa.array([bytes(held[:end]).removesuffix(b"\n")]).cast(pa.string())
+                texts = pc.split_pattern(text, "\n").flatten() if by_line else text
+                yield line, pc.if_else(pc.match_substring_regex(texts, r"\S"), texts, None)
+                line += len(texts)
+                del held[:end]
+            held += more
+            if len(held) > MAX_DOCUMENT:
+                raise EHRBertError(f"{path}: holds one JSON text of over {MAX_DOCUMENT >> 20} MB; export it as NDJSON")

@@ -1,12 +1,25 @@
-"""Find named tables in a folder, whatever the letter case and however they are sharded."""
+"""Find named tables in a folder, whatever the letter case and however they are sharded, and open them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
+import pandas as pd
+
 from ehrbert.errors import EHRBertError
-from ehrbert.readers.files import TABLE_FILE, IsHeader, ShardedTable, Table, open_table, visible_files
+from ehrbert.readers.files import (
+    TABLE_FILE,
+    FrameTable,
+    IsHeader,
+    ParquetTable,
+    ShardedTable,
+    Table,
+    reading,
+    visible_files,
+)
+from ehrbert.readers.text import TextTable
+from ehrbert.readers.workbook import open_workbook
 
 # person.csv, cdm.person.csv, person_000012.csv.gz, person-part-3.snappy.parquet, person.csv_0_0_0.csv
 _SHARD = r"(?:[-_. ]*(?:part|shard|chunk|csv|of|snappy|zstd|gz|\(?[0-9]++\)?))*"
@@ -30,16 +43,29 @@ def find_tables(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
     return dict(found)
 
 
+def open_table(path: Path, is_header: IsHeader, *, unquoted_tabs: bool = False) -> Table:
+    """The header is the first row that `is_header` accepts, or else the first row. Athena needs `unquoted_tabs`."""
+    with reading(path):
+        if not path.stat().st_size:
+            return FrameTable(str(path), pd.DataFrame())
+        if path.suffix.lower() in (".parquet", ".pq"):
+            return ParquetTable(path)
+        if path.suffix.lower() == ".xlsx":
+            return open_workbook(path, is_header)
+        return TextTable(path, is_header, unquoted_tabs)
+
+
 def open_shards(paths: list[Path], is_header: IsHeader, *, unquoted_tabs: bool = False) -> Table:
     shards = [open_table(path, is_header, unquoted_tabs=unquoted_tabs) for path in paths]
     return shards[0] if len(shards) == 1 else ShardedTable(f"{paths[0]} and its other parts" if paths else "", shards)
 
 
-def other_tables(folder: Path, used: dict[str, list[Path]]) -> list[str]:
-    """The names of table files that are not read, and are not empty."""
+def note_other_tables(folder: Path, used: dict[str, list[Path]]) -> list[str]:
+    """A note that names the table files that are neither read nor empty, if there are any."""
     read = {path for paths in used.values() for path in paths}
     files = (path for path in visible_files(folder, "*") if TABLE_FILE.search(path.name) and path not in read)
-    return [path.name for path in files if path.stat().st_size]
+    names = [path.name for path in files if path.stat().st_size]
+    return [f"Files not read: {listed(names, 8)}"] if names else []
 
 
 def listed(names: list[str], limit: int = 40) -> str:

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +10,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ehrbert.model.events_ehrbert import Columns, distinct_ids
-from ehrbert.model.parsing_ehrbert import DAY, NULL, Habits, InputError, as_text, identify, numbers, times
-from ehrbert.model.rows_ehrbert import DEATH_CODE, Rows, Term, category, join, life_event, readings, rows
+from ehrbert.model.parsing_ehrbert import (
+    NULL,
+    SECONDS_A_DAY,
+    Habits,
+    InputError,
+    as_plain_integers,
+    as_text,
+    identify,
+    numbers,
+    times,
+)
+from ehrbert.model.rows_ehrbert import DEATH_CODE, IS_BOUND, Rows, Term, category, join, life_event, readings, rows
 from ehrbert.model.spelling_ehrbert import BLANK, spell_category, spell_unit, word
 
 BOUNDS = (4171756, 4171754, 4172704, 4171755)  # <, <=, >, >=
@@ -23,7 +32,7 @@ UNIT_OR = "\x1f"  # parts a unit's concept from the source's text for it, until 
 class Layout:
     """What is read from one table, and how."""
 
-    convert: Callable[[Columns, Habits], Rows]
+    convert: Callable[..., Rows]  # of `columns` and `habits`
     needs: tuple[str | tuple[str, ...], ...]
     optional: tuple[str, ...] = ()
 
@@ -37,9 +46,8 @@ def omop_ids(column: pa.Array, name: str | None = None) -> pa.Array:
     """Ids without the `.0` or exponent that floats leave. With a `name`, lost digits are an error."""
     if pa.types.is_integer(column.type) or column.null_count == len(column):
         return column
-    if column.type == pa.string() and not pc.any(pc.starts_with(column, "0")).as_py():
-        with suppress(pa.ArrowInvalid):
-            return column.cast(pa.int64())
+    if column.type == pa.string() and (whole := as_plain_integers(column)):
+        return whole
     text = pc.replace_substring_regex(as_text(column), r"^(-?[0-9]+)[.,]0*$", r"\1")
     text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(BLANK)), None, text)
     short = pc.match_substring_regex(text, r"^-?[0-9](\.[0-9]+)?[eE]\+[0-9]{1,2}$").fill_null(False)
@@ -68,13 +76,15 @@ def _concept(cell: Any) -> str | None:
 def _when(columns: Columns, prefix: str, habits: Habits) -> np.ndarray:
     """The date is the required field, so the time of day counts only where it falls on that date."""
     day = times(columns[f"{prefix}_date"], f"{prefix}_date", habits)
+    if f"{prefix}_datetime" not in columns:
+        return day
     try:
         moment = times(columns[f"{prefix}_datetime"], f"{prefix}_datetime", habits)
     except InputError:  # such as the "00:00.0" that Excel makes of it
         if (day == NULL).all():
             raise
         return day
-    return np.where((day == NULL) | (moment // DAY == day // DAY), moment, day)
+    return np.where((day == NULL) | (moment // SECONDS_A_DAY == day // SECONDS_A_DAY), moment, day)
 
 
 def _person(columns: Columns, habits: Habits) -> Rows:
@@ -86,13 +96,14 @@ def _person(columns: Columns, habits: Habits) -> Rows:
     has_day = has_month & (day >= 1) & (day <= 31)
     months = (np.where(has_year, year, 1970) - 1970) * 12 + np.where(has_month, month, 7) - 1
     days = np.where(has_day, day, np.where(has_month, 15, 1)) - 1
-    birth = months.astype("datetime64[M]").astype("datetime64[s]").view(np.int64) + days.astype(np.int64) * DAY
-    birth = np.where(has_year, birth, NULL)
+    days += months.astype("datetime64[M]").astype("datetime64[D]").view(np.int64)
+    birth = np.where(has_year, np.floor(days).astype(np.int64) * SECONDS_A_DAY, NULL)
     rough = ~(has_year & has_day)
     if rough.any():
         stated = times(columns["birth_datetime"], "birth_datetime", habits, birth=True)
         same_year = stated.astype("datetime64[s]").astype("datetime64[Y]").view(np.int64) == year - 1970
-        birth = np.where(rough & (stated != NULL) & (same_year | ~has_year), stated // DAY * DAY, birth)
+        better = rough & (stated != NULL) & (same_year | ~has_year)
+        birth = np.where(better, stated // SECONDS_A_DAY * SECONDS_A_DAY, birth)
     # In All of Us, gender is gender identity.
     sex = ["sex_at_birth_concept_id"] if "sex_at_birth_concept_id" in columns else _SEX
     facts = [
@@ -113,7 +124,7 @@ def _worded(columns: Columns, name: str) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(text, r"^[0-9.]+$"), None, text)
 
 
-def _person_ext(columns: Columns, _: Habits) -> Rows:
+def _person_ext(columns: Columns, habits: Habits) -> Rows:
     def term(cell: Any) -> Term:
         code = spell_category("sex", cell)
         return Term("person_ext", "sex", code, problem=None if code else "sex is not known")
@@ -141,10 +152,10 @@ def _visits(columns: Columns) -> np.ndarray:
 
 def _code_fields(columns: Columns, prefix: str) -> list[pa.Array]:
     """The concept, the source concept and, since it can be free text, the source value only where it is needed."""
-    concept = columns[f"{prefix}_concept_id"]
-    unmapped = pa.array([cell for cell in concept.unique().to_pylist() if not _concept(cell)], concept.type)
-    text = columns[f"{prefix}_source_value"]
-    text = pc.if_else(pc.is_in(concept, unmapped), text, None) if len(unmapped) else pa.nulls(len(text))
+    concept, text = columns[f"{prefix}_concept_id"], columns[f"{prefix}_source_value"]
+    if text.null_count < len(text):
+        unmapped = pa.array([cell for cell in concept.unique().to_pylist() if not _concept(cell)], concept.type)
+        text = pc.if_else(pc.is_in(concept, unmapped), text, None) if len(unmapped) else pa.nulls(len(text))
     return [concept, columns[f"{prefix}_source_concept_id"], text]
 
 
@@ -175,7 +186,7 @@ def _results(table: str) -> Layout:
         is_bound = marked or _concept(operator) in [f"OMOP/{bound}" for bound in BOUNDS]
         return _coded(table, "measurement", concept, source, text)._replace(
             unit=f"{unit}{UNIT_OR}{unit_text or ''}" if unit else unit_text,
-            problem="result is a bound (< or >)" if is_bound else None,
+            problem=IS_BOUND if is_bound else None,
             only_as_target=table == "observation",
         )
 

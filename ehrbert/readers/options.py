@@ -8,9 +8,10 @@ from typing import Any
 from ehrbert.clinical.catalogue import Catalogue, load_catalogue
 from ehrbert.errors import EHRBertError
 from ehrbert.model.parsing_ehrbert import Habits
+from ehrbert.readers import exports
 
 CHOICES = {
-    "format": ("omop", "meds", "fhir", "synthea", "table", "long", "wide"),
+    "format": (*exports.names(), "table", "long", "wide"),
     "date_order": ("dmy", "mdy"),
     "decimal": (".", ","),
 }

@@ -8,7 +8,7 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from ehrbert.model.parsing_ehrbert import Habits, InputError
 from ehrbert.model.rows_ehrbert import RECORD, Term
+from ehrbert.output import scratch_folder
 from ehrbert.readers.files import coalesced
 from ehrbert.readers.omop_rows import LAYOUTS
 from ehrbert.readers.staging import BUCKETS, SHARD_ROWS, by_bucket
@@ -29,24 +30,32 @@ _PIECES = "shard long, content binary"
 _MESSAGE = -1
 
 
-def open_session(url: str, workdir: Path | None) -> tuple[Any, bool]:
-    """The session for spark://host:port, sc://host or pyspark://?setting=value, and whether it is a new one."""
+def running_session(url: str) -> Any:
+    from pyspark.sql import SparkSession
+
+    return None if url.startswith("sc://") else SparkSession.getActiveSession()
+
+
+@contextmanager
+def new_session(url: str, workdir: Path | None) -> Iterator[Any]:
+    """A session for spark://host:port, sc://host or pyspark://?setting=value."""
     from pyspark.sql import SparkSession
 
     if url.startswith("sc://"):
-        return SparkSession.builder.remote(url).create(), True
-    if active := SparkSession.getActiveSession():
-        return active, False
+        with SparkSession.builder.remote(url).create() as session:
+            yield session
+        return
     master, _, query = url.partition("?")
     settings = {"spark.app.name": "ehrbert", "spark.ui.enabled": "false", "spark.log.level": "ERROR"}
     if master.startswith("spark://"):
         settings["spark.master"] = master
-    if workdir:  # shuffle files hold patient data
-        settings["spark.local.dir"] = str(workdir.resolve() / "spark")
-    settings |= parse_qsl(query)
-    if settings.get("spark.master", "").startswith("local"):
-        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-    return SparkSession.builder.config(map=settings).getOrCreate(), True
+    # Shuffle files hold patient data, and Spark would put them in the system's temporary folder.
+    with scratch_folder(workdir or Path.cwd()) as scratch:
+        settings |= {"spark.local.dir": str(scratch.resolve()), **dict(parse_qsl(query))}
+        if settings.get("spark.master", "").startswith("local"):
+            os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        with SparkSession.builder.config(map=settings).getOrCreate() as session:
+            yield session
 
 
 class SparkStage:

@@ -1,4 +1,4 @@
-"""Gather rows that arrive in any order into groups of whole people, in memory or in one spill file."""
+"""Gather rows that arrive in any order into groups of whole people, in memory and then in one spill file."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +13,7 @@ from ehrbert.model.rows_ehrbert import RECORD, Rows, Term
 
 BUCKETS = 4096
 SHARD_ROWS = 1_000_000
+HELD_ROWS = 16_000_000  # 640 MB
 MAX_PERSON_ROWS = 20_000_000
 MAX_TERMS = 2_000_000
 MAX_WORKERS = 4  # each holds about 200 bytes for every row of a shard
@@ -38,24 +39,20 @@ def read_ahead(items: Iterable[Item]) -> Iterator[Item]:
 
 
 class LocalStage:
+    """Batches, each in the order of its buckets. With a `workdir`, those past `HELD_ROWS` go to a file there."""
+
     def __init__(self, batches: Iterable[Rows], workdir: Path | None) -> None:
         self._spill = workdir / "rows.bin" if workdir else None
         self._held: list[np.ndarray] = []
+        self._sizes = np.zeros(BUCKETS, np.int64)
         numbers: dict[Term, int] = {}
-        starts, people, written = [], [pa.array([], pa.string())], 0
+        starts, people = [], [pa.array([], pa.string())]
         for batch in batches:
             renumbered = np.array([numbers.setdefault(term, len(numbers)) for term in batch.terms], np.int64)
             if len(numbers) > MAX_TERMS:
                 raise InputError(f"has over {MAX_TERMS:,} distinct codes; is the column of codes free text?")
-            batch.records["term"] = renumbered[batch.records["term"]]
-            records, own_starts = by_bucket(batch.records)
-            if self._spill:
-                with self._spill.open("ab") as file:
-                    file.write(records.view(np.uint8).data)
-                own_starts, written = own_starts + written, written + len(records)
-            else:
-                self._held.append(records)
-            starts.append(own_starts)
+            batch.records["term"] = renumbered.take(batch.records["term"])
+            starts.append(self._add(*by_bucket(batch.records)))
             if batch.people is not None:
                 people.append(batch.people)
                 if sum(map(len, people)) > 4 * len(people[0]) + SHARD_ROWS:
@@ -64,27 +61,39 @@ class LocalStage:
         self.people = pa.concat_arrays(people).unique()
         self._starts = np.array(starts, np.int64).reshape(-1, BUCKETS + 1)
 
-    def map(self, work: Callable[[int, np.ndarray], Any]) -> list[Any]:
-        before = np.concatenate([[0], np.cumsum(np.diff(self._starts).sum(axis=0))])
-        if np.diff(before).max() > MAX_PERSON_ROWS + 2 * before[-1] / BUCKETS:
+    def _add(self, records: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """Keep a batch, and return where its buckets start: in the batch if it is held, else in the file."""
+        self._sizes += np.diff(starts)
+        total = self._sizes.sum()
+        if self._sizes.max() > MAX_PERSON_ROWS + 2 * total / BUCKETS:
             raise InputError(f"has over {MAX_PERSON_ROWS:,} rows of one person, or without a person id")
+        if self._spill is None or total <= HELD_ROWS:
+            self._held.append(records)
+            return starts
+        with self._spill.open("ab") as file:
+            written = file.tell() // RECORD.itemsize
+            file.write(records.view(np.uint8).data)
+        return starts + written
+
+    def map(self, work: Callable[[int, np.ndarray], Any]) -> list[Any]:
+        before = np.concatenate([[0], np.cumsum(self._sizes)])
         shards = max(1, -(-before[-1] // SHARD_ROWS))
         edges = np.unique([0, *np.searchsorted(before, np.arange(1, shards) * before[-1] / shards), BUCKETS])
         with ThreadPoolExecutor(min(pa.cpu_count(), MAX_WORKERS)) as pool:
             return list(pool.map(lambda i: work(i, self._records(edges[i], edges[i + 1])), range(len(edges) - 1)))
 
     def _records(self, first: int, last: int) -> np.ndarray:
-        spans = self._starts[:, [first, last]]
-        records = np.empty(np.diff(spans).sum(), RECORD)
-        pieces = np.split(records, np.cumsum(np.diff(spans))[:-1])
-        if self._spill and len(records):
+        spans, held = self._starts[:, [first, last]] * RECORD.itemsize, len(self._held)
+        content = np.empty(np.diff(spans).sum(), np.uint8)  # NumPy copies bytes faster than records
+        pieces = np.split(content, np.cumsum(np.diff(spans))[:-1])
+        for piece, (start, end), records in zip(pieces, spans, self._held, strict=False):
+            piece[:] = records.view(np.uint8)[start:end]
+        if self._spill and held < len(spans):
             with self._spill.open("rb") as file:
-                for piece, (start, _) in zip(pieces, spans, strict=True):
-                    file.seek(start * RECORD.itemsize)
-                    file.readinto(piece.view(np.uint8).data)
-        for piece, (start, end), held in zip(pieces, spans, self._held, strict=False):
-            piece[:] = held[start:end]
-        return records
+                for piece, (start, _) in zip(pieces[held:], spans[held:], strict=True):
+                    file.seek(start)
+                    file.readinto(piece.data)
+        return content.view(RECORD)
 
     def close(self) -> None:
         self._held.clear()

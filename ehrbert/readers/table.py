@@ -1,6 +1,5 @@
 """Plain tables: long, with a row for each event, or wide, with a row for each visit."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +9,15 @@ import pyarrow as pa
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns, distinct_ids, has_birth, long_rows, who_and_when
 from ehrbert.model.parsing_ehrbert import NULL, Habits, identify, numbers, visit_ids
+from ehrbert.model.records_ehrbert import YEAR
 from ehrbert.model.rows_ehrbert import Rows, Term, join, readings, rows
 from ehrbert.model.spelling_ehrbert import spell_unit, word
 from ehrbert.model.targets_ehrbert import Targets
 from ehrbert.readers.extract import Extract, blaming
-from ehrbert.readers.files import Table, open_table, renamed
-from ehrbert.readers.folders import listed
+from ehrbert.readers.files import Table, renamed
+from ehrbert.readers.folders import listed, open_table
 from ehrbert.readers.headers import Measure, find_roles, is_header
 from ehrbert.readers.options import Options
-
-DAYS_A_YEAR = 365.25
 
 
 def open_file(path: Path, options: Options) -> Table:
@@ -39,20 +37,15 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
     if unread := [name for name in table.columns if name and name not in roles.headers()]:
         extract.notes.append(f"Columns not read: {listed(unread)}. To read one, name it with --column.")
 
-    def batches() -> Iterator[Rows]:
-        with blaming(table.name):
-            for batch in table.batches(roles.headers()):
-                columns = renamed(batch, roles.fields)
-                if "days" in columns:
-                    columns["age"] = _ages(columns, baselines, habits)
-                yield (
-                    _wide_rows(columns, batch, roles.measures, label, habits)
-                    if roles.measures
-                    else long_rows(columns, label, habits)
-                )
-        extract.skipped.update({(label, reason): count for reason, count in table.skipped.items()})
+    def convert(batch: Columns) -> Rows:
+        columns = renamed(batch, roles.fields)
+        if "days" in columns:
+            columns["age"] = _ages(columns, baselines, habits)
+        if roles.measures:
+            return _wide_rows(columns, batch, roles.measures, label, habits)
+        return long_rows(columns, label, habits)
 
-    extract.batches = batches()
+    extract.batches = extract.scan(label, table, roles.headers(), convert)
     return extract
 
 
@@ -89,7 +82,7 @@ def _settle_time(table: Table, fields: dict[str, str], habits: Habits) -> pd.Ser
 
     # Is the age that at baseline or that on each row, and are these days? People with several rows show it.
     people = _spans(table, {"person": fields["person_id"], "day": days, "age": fields["age"]}, habits)
-    passed, aged = (people.last_day - people.first_day) / DAYS_A_YEAR, people.last_age - people.first_age
+    passed, aged = (people.last_day - people.first_day) / YEAR, people.last_age - people.first_age
     telling = (passed > 1.5).any()
     if (passed > 0).any() and (aged == 0).all() and (vague or telling):
         if vague:
@@ -102,7 +95,7 @@ def _settle_time(table: Table, fields: dict[str, str], habits: Habits) -> pd.Ser
     if not agree:
         raise EHRBertError(f"{table.name}: columns {fields['age']} and {days} disagree on how much time has passed")
     fields["days"] = days
-    return people.first_age - people.first_day / DAYS_A_YEAR
+    return people.first_age - people.first_day / YEAR
 
 
 def _unknown_unit(table: Table, header: str) -> EHRBertError:
@@ -144,7 +137,7 @@ def _ages(columns: Columns, baselines: pd.Series | None, habits: Habits) -> pa.A
         start = numbers(columns["baseline_age"], "baseline_age", habits).value
     else:
         start = baselines.reindex(identify(columns["person_id"])).to_numpy()
-    return pa.array(start + numbers(columns["days"], "days", habits).value / DAYS_A_YEAR, from_pandas=True)
+    return pa.array(start + numbers(columns["days"], "days", habits).value / YEAR, from_pandas=True)
 
 
 def _wide_rows(columns: Columns, batch: Columns, measures: list[Measure], label: str, habits: Habits) -> Rows:

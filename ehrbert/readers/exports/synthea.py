@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
+from itertools import chain, starmap
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,9 @@ from ehrbert.model.events_ehrbert import Columns, distinct_ids
 from ehrbert.model.parsing_ehrbert import NULL, Habits, identify, numbers, times
 from ehrbert.model.rows_ehrbert import Rows, Term, category, join, life_event, readings, rows
 from ehrbert.model.spelling_ehrbert import spell_category, word
-from ehrbert.readers.extract import Extract, blaming
-from ehrbert.readers.files import renamed, require
-from ehrbert.readers.folders import find_tables, listed, open_shards, other_tables
+from ehrbert.readers.extract import Extract
+from ehrbert.readers.files import Table, renamed, require
+from ehrbert.readers.folders import find_tables, note_other_tables, open_shards
 from ehrbert.readers.options import Options
 from ehrbert.readers.systems import spell_system
 
@@ -41,21 +43,16 @@ def from_folder(folder: Path, options: Options, _: Path | None = None) -> Extrac
         raise EHRBertError(f"{folder}: has no patients.csv, or it is empty")
     for name, table in tables.items():
         require(table, *NEEDS[name])
-    extract = Extract("synthea", linked=True, tables=list(opened))
-    if unread := other_tables(folder, paths):
-        extract.notes.append(f"Files not read: {listed(unread, 8)}")
+    extract = Extract("synthea", linked=True, tables=list(opened), notes=note_other_tables(folder, paths))
+    habits = options.habits()
 
-    def batches(habits: Habits) -> Iterator[Rows]:
-        for name, table in tables.items():
-            headers = {names[0]: next(header for header in names if header in table.columns) for names in NEEDS[name]}
-            headers |= {header: header for header in OPTIONAL}
-            with blaming(table.name):
-                for batch in table.batches(list(headers.values())):
-                    columns = renamed(batch, headers)
-                    yield _patients(columns, habits) if name == "patients" else _events(name, columns, habits)
-            extract.skipped.update({(name, reason): count for reason, count in table.skipped.items()})
+    def scan(name: str, table: Table) -> Iterator[Rows]:
+        headers = {names[0]: next(header for header in names if header in table.columns) for names in NEEDS[name]}
+        headers |= {header: header for header in OPTIONAL}
+        convert = _patients if name == "patients" else partial(_events, name)
+        return extract.scan(name, table, headers.values(), lambda batch: convert(renamed(batch, headers), habits))
 
-    extract.batches = batches(options.habits())
+    extract.batches = chain.from_iterable(starmap(scan, tables.items()))
     return extract
 
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns, distinct_ids
 from ehrbert.model.parsing_ehrbert import NULL, Habits, identify, numbers, times
-from ehrbert.model.rows_ehrbert import Rows, Term, category, join, life_event, readings, rows
+from ehrbert.model.rows_ehrbert import IS_BOUND, Rows, Term, category, join, life_event, readings, rows
 from ehrbert.model.spelling_ehrbert import known_unit, spell_category, word
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.fhir_json import COMPONENTS, Resources
@@ -53,9 +53,8 @@ def from_files(source: Path, paths: Sequence[Path], options: Options, workdir: P
             extract.tables = [name for name in ("Patient", *KINDS) if name in counts]
             for name in counts.keys() - {*extract.tables, "Bundle"}:
                 reason = "only gives a drug its code" if name == "Medication" else "type is not read"
-                extract.skipped[name if re.fullmatch(r"[A-Za-z]{1,50}", name or "") else "other JSON", reason] += (
-                    counts[name]
-                )
+                label = name if re.fullmatch(r"[A-Za-z]{1,50}", name or "") else "other JSON"
+                extract.skipped[label, reason] += counts[name]
             for batch in resources.batches("SELECT * EXCLUDE (identifiers) FROM resources WHERE type = 'Patient'"):
                 yield _patients(batch, habits)
             for batch in resources.batches(_EVENTS):
@@ -90,16 +89,8 @@ def _patients(columns: Columns, habits: Habits) -> Rows:
 
 
 _FIELDS = (
-    "type",
-    "status",
-    "verification",
-    "negated",
-    "is_panel",
-    "setting",
-    "code",
-    "unit_code",
-    "unit_text",
-    "comparator",
+    *("type", "status", "verification", "negated", "is_panel", "setting"),
+    *("code", "unit_code", "unit_text", "comparator"),
 )
 
 
@@ -123,7 +114,7 @@ def _term(fields: dict[str, Any]) -> Term:
     elif state := next((state for state in DID_NOT_HAPPEN if state in states), fields["negated"] and "not-done"):
         problem = f"status is {state}"
     elif fields["comparator"]:
-        problem = "result is a bound (< or >)"
+        problem = IS_BOUND
     if kind == "visit":
         return Term(table, kind, spell_category(kind, fields["setting"]), problem=problem)
     if fields["is_panel"]:

@@ -1,17 +1,17 @@
 """OMOP CDM 5.3 and 5.4, from a folder, from DataFrames or from a database's tables."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Habits
-from ehrbert.model.rows_ehrbert import Rows
 from ehrbert.readers import vocabulary
-from ehrbert.readers.extract import Extract, blaming
+from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import FrameTable, Table, header_key, require
-from ehrbert.readers.folders import find_tables, listed, open_shards, other_tables
+from ehrbert.readers.folders import find_tables, listed, note_other_tables, open_shards
 from ehrbert.readers.omop_rows import LAYOUTS
 from ehrbert.readers.options import Options
 
@@ -35,8 +35,7 @@ def from_folder(folder: Path, options: Options, _: Path | None = None) -> Extrac
     if not options.vocabulary and "concept" not in tables and inner and find_tables(inner[0], ["concept"]):
         tables |= vocabulary_folder(inner[0])
     extract = from_tables(str(folder), tables | vocabulary_folder(options.vocabulary), options)
-    if unread := other_tables(folder, paths):
-        extract.notes.append(f"Files not read: {listed(unread, 8)}")
+    extract.notes += note_other_tables(folder, paths)
     return extract
 
 
@@ -108,11 +107,9 @@ def from_tables(name: str, tables: Mapping[str, Table], options: Options) -> Ext
     if "concept" not in tables:
         extract.notes.append("There is no concept table, so codes other than the targets stay as OMOP/<concept id>.")
 
-    def batches(habits: Habits) -> Iterator[Rows]:
-        for table, columns in wanted.items():
-            with blaming(tables[table].name):
-                yield from (LAYOUTS[table].convert(batch, habits) for batch in tables[table].batches(columns))
-            extract.skipped.update({(table, reason): rows for reason, rows in tables[table].skipped.items()})
-
-    extract.batches = batches(options.habits())
+    habits = options.habits()
+    extract.batches = chain.from_iterable(
+        extract.scan(table, tables[table], columns, partial(LAYOUTS[table].convert, habits=habits))
+        for table, columns in wanted.items()
+    )
     return extract

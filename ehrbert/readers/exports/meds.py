@@ -1,10 +1,9 @@
 """MEDS 0.3 and 0.4 data sets, and single tables of MEDS events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -15,9 +14,9 @@ from ehrbert.model.parsing_ehrbert import identify, times
 from ehrbert.model.rows_ehrbert import Rows, Term, category, join
 from ehrbert.model.spelling_ehrbert import squeeze, word
 from ehrbert.prepared import Prepared
-from ehrbert.readers.extract import Extract, blaming
-from ehrbert.readers.files import Table, as_columns, open_table, renamed, require, visible_files
-from ehrbert.readers.folders import open_shards
+from ehrbert.readers.extract import Extract
+from ehrbert.readers.files import Table, as_columns, renamed, require, visible_files
+from ehrbert.readers.folders import open_shards, open_table
 from ehrbert.readers.options import Options
 
 SPLITS = {"train": "train", "training": "train", "heldout": "held_out", "test": "held_out", "holdout": "held_out"}
@@ -91,22 +90,19 @@ def from_table(table: Table, label: str, options: Options, details: dict[str, di
         return [term._replace(description=known.get(term.code or "", {}).get("description")) for term in terms]
 
     extract = Extract("meds", name_terms=describe, code_details=known, tables=[label])
+    habits, from_ages = options.habits(), []
 
-    def batches() -> Iterator[Rows]:
-        habits, from_ages = options.habits(), []
-        with blaming(table.name):
-            for batch in table.batches(list(headers.values())):
-                columns = renamed(batch, headers)
-                found = meds_rows(columns, label, habits, parents)
-                if any(term.kind == "birth" for term in found.terms):
-                    from_ages.append(born_at_age_zero(found))
-                if "race" in columns:  # MIMIC states it at each admission
-                    stated = times(columns["time"], "time", habits)
-                    race = category("race", identify(columns["subject_id"]), columns["race"], stated=stated)
-                    found = join([found, race], found.people)
-                yield found
-        extract.dated = not (from_ages and np.all(from_ages))
-        extract.skipped.update({(label, reason): count for reason, count in table.skipped.items()})
+    def convert(batch: Columns) -> Rows:
+        columns = renamed(batch, headers)
+        found = meds_rows(columns, label, habits, parents)
+        if any(term.kind == "birth" for term in found.terms):
+            from_ages.append(born_at_age_zero(found))
+            extract.dated = not all(from_ages)
+        if "race" not in columns:
+            return found
+        stated = times(columns["time"], "time", habits)  # MIMIC states the race at each admission
+        race = category("race", identify(columns["subject_id"]), columns["race"], stated=stated)
+        return join([found, race], found.people)
 
-    extract.batches = batches()
+    extract.batches = extract.scan(label, table, headers.values(), convert)
     return extract

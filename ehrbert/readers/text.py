@@ -1,0 +1,135 @@
+"""Tables in CSV or TSV files, whatever the separator and wherever the header."""
+
+import csv
+import sys
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from ehrbert.errors import EHRBertError
+from ehrbert.model.events_ehrbert import Columns
+from ehrbert.readers.files import (
+    HEADER_LINES,
+    MAX_LINE,
+    NOT_UTF8,
+    IsHeader,
+    check_unpacked,
+    chosen_places,
+    coalesced,
+    header_key,
+    open_bytes,
+    reading,
+)
+from ehrbert.readers.staging import read_ahead
+
+DELIMITERS = ",\t;|"
+
+
+class TextTable:
+    def __init__(self, path: Path, is_header: IsHeader, unquoted_tabs: bool) -> None:
+        self.name, self._path = str(path), path
+        self.skipped: Counter[str] = Counter()
+        with open_bytes(self._path) as stream:
+            start = stream.read(1 << 18)
+        if b"\0" in start:
+            raise EHRBertError(f"{path}: {NOT_UTF8}")
+        lines = start.splitlines(keepends=True)[:HEADER_LINES]
+        readings = [
+            (
+                number,
+                mark,
+                [header_key(name) for name in next(csv.reader([text], delimiter=mark, skipinitialspace=True))],
+            )
+            for number, line in enumerate(lines)
+            if (text := line.decode("utf-8-sig", "replace").strip("\r\n")[:100_000]).strip()
+            for mark in DELIMITERS
+        ]
+        readings.sort(key=lambda reading: (reading[0], -len(reading[2])))
+        accepted = (reading for reading in readings if len(reading[2]) > 1 and is_header(reading[2]))
+        number, self._delimiter, self.columns = next(accepted, readings[0] if readings else (0, ",", []))
+        self._header_bytes = sum(map(len, lines[: number + 1]))
+        self._quoted = not (unquoted_tabs and self._delimiter == "\t" and b'"' not in lines[number])
+
+    def batches(self, columns: Collection[str]) -> Iterator[Columns]:
+        self.skipped.clear()
+        if names := [self.columns[place] for place in chosen_places(self, self.columns, columns)]:
+            yield from read_ahead(coalesced(self._blocks(names)))
+
+    def _blocks(self, names: list[str]) -> Iterator[pa.RecordBatch]:
+        odd_rows = _OddRows(self.skipped)
+        headers = [name if name in names else f"unread {place}" for place, name in enumerate(self.columns)]
+        with reading(self._path), open_bytes(self._path) as stream:
+            stream.read(self._header_bytes)
+            try:
+                blocks = pa.csv.open_csv(
+                    stream,
+                    pa.csv.ReadOptions(column_names=headers, block_size=MAX_LINE, use_threads=False),
+                    pa.csv.ParseOptions(
+                        delimiter=self._delimiter,
+                        quote_char='"' if self._quoted else False,
+                        newlines_in_values=self._quoted,
+                        invalid_row_handler=odd_rows,
+                    ),
+                    pa.csv.ConvertOptions(
+                        include_columns=names,
+                        column_types=dict.fromkeys(names, pa.string()),
+                        null_values=[""],
+                        strings_can_be_null=True,
+                    ),
+                )
+                for number, block in enumerate(blocks):
+                    check_unpacked(self._path, number * MAX_LINE)
+                    yield self._without_headers(block)
+            except pa.ArrowInvalid as error:
+                if odd_rows.fault:
+                    raise EHRBertError(f"{self.name}: {odd_rows.fault}") from None
+                if "Empty CSV" not in str(error):
+                    raise
+
+    def _without_headers(self, block: pa.RecordBatch) -> pa.RecordBatch:
+        """Files that were joined end to end repeat their header."""
+        name = block.column_names[0]
+        repeated = pc.and_(
+            pc.equal(pc.binary_length(block[0]), len(name.encode())),
+            pc.equal(pc.binary_length(block[-1]), len(block.column_names[-1].encode())),
+        )
+        if not pc.any(repeated).as_py():
+            return block
+        repeated = pc.and_(repeated, pc.equal(pc.utf8_lower(block[0]), name)).fill_null(False)
+        self.skipped["repeated header"] += pc.sum(repeated).as_py()
+        return block.filter(pc.invert(repeated))
+
+
+class _OddRows:
+    """Arrow asks this about each row that has too many or too few fields."""
+
+    def __init__(self, skipped: Counter[str]) -> None:
+        self.skipped, self.fault = skipped, ""
+
+    def __call__(self, row: Any) -> str:
+        text = row.text.strip(DELIMITERS + ' "')
+        if not text or (text.startswith("#") and row.actual_columns < row.expected_columns):
+            self.skipped["comment line" if text else "empty row"] += 1
+            return "skip"
+        self.fault = (
+            f"row {row.number} below the header has {row.actual_columns} fields, "
+            f"and the header has {row.expected_columns}; is it cut short, or is a quote missing?"
+        )
+        return "error"
+
+
+def _note_undecodable(usual_hook: Callable[[Any], Any], unraisable: Any) -> None:
+    """Arrow decodes an odd row before it asks about it, and if that fails it prints a traceback through this hook."""
+    if isinstance(unraisable.object, _OddRows) and unraisable.exc_type is UnicodeDecodeError:
+        unraisable.object.fault = NOT_UTF8
+    else:
+        usual_hook(unraisable)
+
+
+sys.unraisablehook = partial(_note_undecodable, sys.unraisablehook)
