@@ -7,10 +7,16 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 
 def in_notebook() -> bool:
     return "ipykernel" in sys.modules
+
+
+def bar_options() -> dict[str, Any]:
+    """Keywords that show a tqdm bar on a terminal or in a notebook, where standard error looks like a fault."""
+    return {"disable": False, "file": sys.stdout} if in_notebook() else {"disable": None}
 
 
 def report_progress() -> None:

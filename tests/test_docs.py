@@ -1,22 +1,89 @@
+"""The manual's examples work. A Python block that cannot run here follows a line `<!-- not run: the reason -->`."""
+
+import inspect
+import logging
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+from markdown_it import MarkdownIt
+from typer.main import get_command
+
+import ehrbert
+from ehrbert.cli import build_app
+from ehrbert.cli.options import DESIGN, READING, TRAINING
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards" / "README.md"]
+COMMANDS = get_command(build_app()).commands
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/data.md", "docs/evaluation.md"])
-def test_the_python_examples_run(name, run, tmp_path, monkeypatch):
+def name(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def blocks(page, *languages):
+    """An indented block has the language ""."""
+    tokens = MarkdownIt().parse(page.read_text(encoding="utf-8"))
+    return [
+        token.content
+        for before, token in zip([None, *tokens], tokens, strict=False)
+        if token.type in ("fence", "code_block")
+        and token.info in languages
+        and not (token.info == "python" and before and re.match(r"<!-- not run: \w", before.content))
+    ]
+
+
+def command_lines(page):
+    text = "".join(blocks(page, "bash", "sh", "")).replace("\\\n", " ")
+    return re.findall(r"^(?:\w+=\S+ )*(ehrbert .*)", text, re.MULTILINE)
+
+
+def parse(line):
+    """As the command would, without running it. A mistake raises."""
+    _, command, *arguments = shlex.split(line, comments=True)
+    COMMANDS[command].make_context(command, arguments)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
+def test_the_python_examples_run(page, run, export, tmp_path, monkeypatch, caplog):
     (tmp_path / "run").symlink_to(run)
+    (tmp_path / "omop_export").symlink_to(export)
     monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(encoding="utf-8"), re.DOTALL)
-    assert blocks
-    exec("\n".join(blocks), {})
+    monkeypatch.setattr(logging.root, "handlers", [])
+    with caplog.at_level(logging.WARNING, "ehrbert"):  # it puts back the level that a page may set
+        exec("\n".join(blocks(page, "python")), {})
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
-def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize("line", sorted({line for page in PAGES for line in command_lines(page)}))
+def test_the_commands_of_the_manual_parse(line):
+    parse(line)
+
+
+@pytest.mark.parametrize("command", ehrbert.COMMANDS)
+def test_the_example_in_each_help_parses(command):
+    parse(re.search(rf"Example: (ehrbert {command} .*)", COMMANDS[command].help)[1])
+
+
+def test_a_mistyped_option_would_be_noticed():
+    with pytest.raises(Exception, match="No such option"):
+        parse("ehrbert train export --out run --steps 3")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_and_scripts_exist(page):
+    text = page.read_text(encoding="utf-8")
+    links = [page.parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
+    scripts = [ROOT / script for script in re.findall(r"\b(?:benchmarks|examples)/\w+\.py\b", text) if script.islower()]
+    assert [path for path in links + scripts if not path.exists()] == []
+
+
+def test_the_api_page_has_every_name_and_argument():
+    page = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [word for word in (*ehrbert.__all__, *READING, *DESIGN, *TRAINING) if f"`{word}" not in page] == []
+    for function in (*ehrbert.COMMANDS, "show"):
+        stated = re.search(rf"`{function}\((.*?)\)`", page)[1]
+        assert [part.partition("=")[0].strip("* ") for part in stated.split(",") if part != " *"] == list(
+            inspect.signature(getattr(ehrbert, function)).parameters
+        )
