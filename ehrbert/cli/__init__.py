@@ -1,5 +1,6 @@
 """The `ehrbert` command: its messages, and how it ends. It imports little, so that it is soon ready for Ctrl-C."""
 
+import gc
 import logging
 import os
 import re
@@ -20,10 +21,11 @@ SHORTAGES = {
 def build_app() -> Any:
     from ehrbert.cli.app import build
 
-    return build(before_work=_unwind_on_interrupt)
+    return build(before_work=_begin_work)
 
 
 def main() -> None:
+    gc.disable()  # the libraries make a million objects that last, which each full collection would walk again
     if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
         signal.signal(signal.SIGINT, _leave)
     log = logging.getLogger("ehrbert")
@@ -68,7 +70,10 @@ class _Unwind:
 _unwind = _Unwind()
 
 
-def _unwind_on_interrupt() -> None:
+def _begin_work() -> None:
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
     if signal.getsignal(signal.SIGINT) is _leave:
         signal.signal(signal.SIGINT, _unwind)
 
