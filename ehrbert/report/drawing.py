@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +21,12 @@ INK, GREY, FAINT = "#1c2430", "#6b7480", "#d9dde2"
 # Okabe and Ito's colours; markers differ too, for print in grey.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 MARKERS = "os^Dvp"
-FORMATS: dict[str, Any] = {"svg": {"Date": None, "Creator": None}, "pdf": {"CreationDate": None}, "png": None}
+REFERENCE: dict[str, Any] = {"color": GREY, "linewidth": 0.7, "linestyle": (0, (3, 2)), "zorder": 1}
+FORMATS: dict[str, dict[str, Any]] = {
+    "svg": {"metadata": {"Date": None, "Creator": None}},
+    "pdf": {"metadata": {"CreationDate": None}},
+    "png": {"pil_kwargs": {"compress_type": zlib.Z_RLE}},  # a figure is mostly runs of white
+}
 STYLE: dict[Any, Any] = {
     "font.size": 8,
     "font.sans-serif": ["Helvetica", "Arial", "Liberation Sans", "DejaVu Sans"],
@@ -55,7 +61,6 @@ STYLE: dict[Any, Any] = {
 
 @dataclass
 class Picture:
-    name: str
     title: str
     caption: str
     files: dict[str, bytes]  # by suffix
@@ -65,12 +70,11 @@ def render(draw: Callable[..., Figure], *arguments: Any, formats: Iterable[str] 
     """Draw under this style, whatever the user's own Matplotlib settings are."""
     defaults = {key: value for key, value in matplotlib.rcParamsDefault.items() if key != "backend"}
     with matplotlib.rc_context(defaults | STYLE), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Glyph .* missing|Matplotlib currently does not"
-        )  # the viewer's fonts draw it
+        # The viewer's fonts draw the letters that these lack.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not")
         figure, files = draw(*arguments), {}
         for suffix in formats:
-            figure.savefig(output := io.BytesIO(), format=suffix, dpi=300, metadata=FORMATS[suffix])
+            figure.savefig(output := io.BytesIO(), format=suffix, dpi=300, **FORMATS[suffix])
             files[suffix] = output.getvalue()
     return files
 
@@ -106,6 +110,7 @@ def panels(
         axes.append(figure.add_axes((x / WIDTH, y / total, width / WIDTH, height / total)))
         for axis in (axes[-1].xaxis, axes[-1].yaxis):
             axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axis.set_label_coords(0, 0)  # or each drawing would measure every tick to place an empty label
     return figure, axes
 
 

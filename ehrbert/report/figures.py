@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from matplotlib.ticker import PercentFormatter
@@ -13,6 +14,7 @@ from ehrbert.report.drawing import (
     COLOURS,
     GREY,
     MARKERS,
+    REFERENCE,
     WIDTH,
     Picture,
     fit,
@@ -24,7 +26,7 @@ from ehrbert.report.drawing import (
 )
 
 ROW = 0.155  # inches
-REFERENCE: dict = {"color": GREY, "linewidth": 0.7, "linestyle": (0, (3, 2)), "zorder": 1}
+TITLE_LETTERS = 96  # across the whole width
 
 
 def draw_figures(found: Findings) -> dict[str, Picture]:
@@ -33,7 +35,7 @@ def draw_figures(found: Findings) -> dict[str, Picture]:
     compared = found.metrics.dropna(subset="best_baseline")
     compared = compared[(compared["model"] != "mean") | (compared["best_baseline"] == "mean")]
     figures = [
-        ("flow", _flow, found.flow, "Cohort flow", f"Counts are rounded, and {w.count(0)} includes none."),
+        ("flow", _flow, found.flow, "Cohort flow", f"Counts are rounded, and {w.count(0)} includes zero."),
         (
             "comparison",
             _comparison,
@@ -75,15 +77,22 @@ def draw_figures(found: Findings) -> dict[str, Picture]:
         ),
     ]
     return {
-        key: Picture(key, title, caption, render(draw, found, table))
+        key: Picture(title, caption, render(draw, found, table))
         for key, draw, table, title, caption in figures
         if len(table)
     }
 
 
-def _title(found: Findings, target: str, width: int) -> str:
-    entry = found.targets[target]
-    return f"{fit(entry['label'], width)}\n{fit(w.unit_name(entry['unit']), width)}".strip()
+def _square_per_target(found: Findings, points: pd.DataFrame) -> tuple[Figure, list[tuple[Axes, pd.DataFrame]]]:
+    """Each panel has its title, and comes with its target's points."""
+    targets = points.groupby("target", sort=False)
+    across = min(max(targets.ngroups, 2), 4)
+    figure, grid = panels(targets.ngroups, across, 4.8 / across)
+    for axes, (target, _) in zip(grid, targets, strict=True):
+        entry = found.targets[str(target)]
+        lines = (fit(text, TITLE_LETTERS // across) for text in (entry["label"], w.unit_name(entry["unit"])))
+        axes.set_title("\n".join(lines).strip())
+    return figure, [(axes, own) for axes, (_, own) in zip(grid, targets, strict=True)]
 
 
 def _flow(found: Findings, flow: pd.DataFrame) -> Figure:
@@ -121,16 +130,14 @@ def _comparison(found: Findings, metrics: pd.DataFrame) -> Figure:
         axes.plot([0] * best.sum(), rows[best], "o", color=GREY, markerfacecolor="white", markeredgewidth=0.8)
         axes.axvline(0, **REFERENCE)
         name_rows(axes, range(len(models)), [] if place % across else list(map(w.model_name, models)), len(models))
-        axes.set_title(fit(found.targets[target]["label"], 96 // across))
+        axes.set_title(fit(found.targets[target]["label"], TITLE_LETTERS // across))
     label_grid(figure, "RMSE above the best baseline's, %")
     return figure
 
 
 def _calibration(found: Findings, points: pd.DataFrame) -> Figure:
-    targets = points.groupby("target", sort=False)
-    across = min(max(targets.ngroups, 2), 4)
-    figure, grid = panels(targets.ngroups, across, 4.8 / across)
-    for axes, (target, own) in zip(grid, targets, strict=True):
+    figure, squares = _square_per_target(found, points)
+    for axes, own in squares:
         for number, model in enumerate(found.featured):
             some = own[own["model"] == model]
             x, y, margin = some["forecast"], some["observed"], some["margin"]
@@ -139,18 +146,16 @@ def _calibration(found: Findings, points: pd.DataFrame) -> Figure:
         ends = [*axes.get_xlim(), *axes.get_ylim()]
         limits = (min(ends), max(ends))
         axes.plot(limits, limits, **REFERENCE)
-        axes.set(xlim=limits, ylim=limits, title=_title(found, str(target), 96 // across))
+        axes.set(xlim=limits, ylim=limits)
     if len(found.featured) > 1:
-        figure.legend(*grid[0].get_legend_handles_labels(), loc="lower right", ncols=2, handletextpad=0)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="lower right", ncols=2, handletextpad=0)
     label_grid(figure, "Mean forecast", "Mean label")
     return figure
 
 
 def _thresholds(found: Findings, points: pd.DataFrame) -> Figure:
-    targets = points.groupby("target", sort=False)
-    across = min(max(targets.ngroups, 2), 4)
-    figure, grid = panels(targets.ngroups, across, 4.8 / across)
-    for axes, (target, own) in zip(grid, targets, strict=True):
+    figure, squares = _square_per_target(found, points)
+    for axes, own in squares:
         axes.plot([0, 100], [0, 100], **REFERENCE)
         for number, (_, some) in enumerate(own.groupby(["high", "value"], sort=False)):
             axes.plot(
@@ -162,7 +167,7 @@ def _thresholds(found: Findings, points: pd.DataFrame) -> Figure:
                 linewidth=0.8,
                 label=w.threshold_name(*some[["high", "value"]].iloc[0]),
             )
-        axes.set(xlim=(0, 100), ylim=(0, 100), title=_title(found, str(target), 96 // across))
+        axes.set(xlim=(0, 100), ylim=(0, 100))
         axes.legend(loc="upper left", handlelength=1, handletextpad=0.4, borderaxespad=0, labelspacing=0.2)
     label_grid(figure, "Mean probability, %", "People beyond the threshold, %")
     return figure

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from ehrbert.evaluation.explanation import Explanation
 from ehrbert.model.forecasting_ehrbert import thresholds_of
 from ehrbert.report import wording as w
-from ehrbert.report.drawing import COLOURS, GREY, INK, fit, render
+from ehrbert.report.drawing import COLOURS, GREY, INK, REFERENCE, fit, render
 from ehrbert.report.page import templates
 
 EVENTS_SHOWN = 5
@@ -89,7 +89,7 @@ def _chart(found: Explanation, entry: dict[str, Any]) -> Figure:
     asked = ahead["years"] == found.years
     axes.vlines(time[asked], ahead["lower"][asked], ahead["upper"][asked], color=COLOURS[0], linewidth=1.1)
     axes.plot(time[asked], ahead["forecast"][asked], "o", color=COLOURS[0], markersize=5.5, markeredgecolor="white")
-    axes.axvline(found.now, color=GREY, linewidth=0.7, linestyle=(0, (3, 2)))
+    axes.axvline(found.now, **REFERENCE)
     above: dict = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points", "size": 7}
     axes.annotate("Readings" if len(history) else "No readings", (found.now, 1), (-4, 3), ha="right", **above)
     axes.annotate("Forecast", (found.now, 1), (4, 3), color=COLOURS[0], **above)

@@ -1,6 +1,7 @@
 """Numbers, units and names as a reader expects them."""
 
 import math
+import re
 from typing import Any
 
 import pandas as pd
@@ -27,7 +28,8 @@ def model_name(model: str) -> str:
 
 
 def unit_name(unit: str) -> str:
-    return UNITS.get(unit, unit)
+    """UCUM's braces hold a remark, as in `{score}`."""
+    return UNITS.get(unit, re.sub(r"^\{([^{}]*)\}$", r"\1", unit))
 
 
 def with_unit(entry: dict[str, Any]) -> str:
