@@ -26,7 +26,8 @@ def noise_floor(export: Path) -> pd.DataFrame:
     person = pd.Index(study.person_ids).get_indexer(truth["person_id"].astype(str))
     visits = pd.Index(timeline_key(person, truth["date"].to_numpy().astype("datetime64[D]").astype(np.int64)))
     codes = [target["code"] for target in cohort.targets]
-    values = truth[cohort.target_names].to_numpy()[visits.get_indexer(records.keys), records.index_among(codes)]
+    target = cohort.labeller.target_of_item[records.item]
+    values = truth[cohort.target_names].to_numpy()[visits.get_indexer(records.keys), target]
     true_labels = Labels(replace(records, value=values), codes, cohort.design.window_years)(cohort.windows)
     floor = np.nanmean((true_labels - cohort.labels) ** 2, axis=0)
     return pd.DataFrame({"floor": floor, "n": (~np.isnan(cohort.labels)).sum(axis=0)}, index=cohort.target_names)

@@ -41,8 +41,16 @@ class Study:
     def fingerprint(self) -> str:
         """Changes with the data or the design, so that work kept from another study is never taken for this one's."""
         records, digest = self.cohort.records, hashlib.sha256()
-        for name in ("birth", "person", "day", "item", "value", "starts_visit"):
-            digest.update(getattr(records, name))
+        digest.update(records.birth)
+        before = 0
+        for part in records.split():
+            digest.update(part.person + np.int32(before))
+            before += len(part)
+        digest.update(records.day)
+        for part in records.split():
+            digest.update(part.item.astype(np.int32))
+        digest.update(records.value)
+        digest.update(records.starts_visit)
         people = pd.DataFrame({name: getattr(records, name) for name in DEMOGRAPHICS}).assign(
             id=self.person_ids, split=self.split
         )
@@ -55,7 +63,7 @@ class Study:
 
 def open_study(data: Prepared, design: Design, subsample: int | None = None) -> Study:
     """`subsample` keeps that many people of the source, chosen by a hash of their ids."""
-    people, shards = data.people, data.shards()
+    people, shards = data.people, data.shards(coded=True)
     if subsample is not None:
         if subsample < 1:
             raise EHRBertError("a subsample needs at least one person")
@@ -67,7 +75,8 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None) -> 
     for step in cohort.flow.itertuples():
         log.info("%10s people %s", f"{step.people:,}", step.step)
     people = people.set_index("subject_id").reindex(records.subject_id)
-    person_ids, split = people["person_id"].to_numpy(object), people["split"].to_numpy(object)
+    person_ids = people["person_id"].to_numpy(object)
+    split = np.asarray(people["split"].astype("category"), dtype=object)  # one string for each split, not each person
     # A data set's own splits may lack a tuning or a held-out part.
     for missing in (HELD_OUT, TUNING):
         if missing not in split:

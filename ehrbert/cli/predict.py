@@ -24,6 +24,6 @@ def predict(
 
     Example: ehrbert predict run/model omop_export/ --out forecasts.csv --as-of 2024-01-01
     """
-    from ehrbert.commands.predict import predict
+    from ehrbert.commands.predict import forecast_source
 
-    predict(model, source, out, as_of=as_of, years=years, revision=revision, overwrite=overwrite, **options)
+    forecast_source(model, source, out, as_of=as_of, years=years, revision=revision, overwrite=overwrite, **options)

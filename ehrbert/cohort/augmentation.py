@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ehrbert.cohort.labels import days
+from ehrbert.cohort.labels import Labels, days
 from ehrbert.cohort.selection import Cohort
-from ehrbert.model.records_ehrbert import Windows, first_of_run, run_starts, timeline_key
+from ehrbert.model.records_ehrbert import Records, Windows, first_of_run, run_starts, timeline_key
 
 DRAWS_PER_WINDOW = 3  # most draws fail in a short record
 
@@ -15,22 +15,14 @@ def draw_windows(cohort: Cohort, people: np.ndarray, horizons: list[float], per_
     Each label window is laid over one of the person's target readings. Half end on it, as scored windows do; the
     others have their cut-off at a visit, as forecasts in use do.
     """
-    records, rng = cohort.records, np.random.default_rng(seed)
-    window_years, first = cohort.design.window_years, records.span()[0]
-    readings = cohort.labeller.events[run_starts(records.keys[cohort.labeller.events])]
-    candidates = cohort.histories(people).person
-    start, stop = (np.searchsorted(records.person[readings], candidates, side=side) for side in ("left", "right"))
-    drawn = np.flatnonzero(stop > start).repeat(DRAWS_PER_WINDOW * per_person)
-    person = candidates[drawn]
+    records, rng, first = cohort.records, np.random.default_rng(seed), cohort.records.span()[0]
+    person = cohort.histories(people & cohort.has_reading).person.repeat(DRAWS_PER_WINDOW * per_person)
     # The square root leans toward late readings, whose histories are most like the scored ones.
-    day = records.day[readings[start[drawn] + (np.sqrt(rng.random(len(drawn))) * (stop - start)[drawn]).astype(int)]]
-    years = rng.choice(np.array([*horizons, cohort.design.gap_years], dtype=float), len(drawn))
-    cutoff = day - days(years + window_years)
-
-    latest = np.minimum(day - days(years) - 1, cohort.cutoff[person]).astype(np.int64)
-    visit = np.searchsorted(records.keys, timeline_key(person, latest), side="right") - 1
-    at_visit = (rng.random(len(drawn)) < 0.5) & (records.person[visit] == person) & (records.day[visit] >= cutoff)
-    cutoff = np.where(at_visit & (records.day[visit] <= latest), records.day[visit], cutoff)
+    lateness = np.sqrt(rng.random(len(person)))
+    years = rng.choice(np.array([*horizons, cohort.design.gap_years], dtype=float), len(person))
+    at_visit, cutoff = rng.random(len(person)) < 0.5, np.empty(len(person), dtype=np.int64)
+    for rows, part, limits in records.parts(Windows(person, cohort.cutoff[person].astype(np.int64), years)):
+        cutoff[rows] = _place_cutoffs(cohort.labeller, part, limits, lateness[rows], at_visit[rows])
 
     scored = (
         (cutoff == cohort.cutoff[person]) & (years == cohort.design.gap_years) & np.isin(person, cohort.windows.person)
@@ -39,3 +31,20 @@ def draw_windows(cohort: Cohort, people: np.ndarray, horizons: list[float], per_
     order = np.lexsort((windows.years, windows.cutoff, windows.person))
     windows = windows[np.sort(order[run_starts(windows.person[order], windows.cutoff[order], windows.years[order])])]
     return windows[np.arange(len(windows)) - first_of_run(run_starts(windows.person)) < per_person]
+
+
+def _place_cutoffs(
+    labeller: Labels, records: Records, limits: Windows, lateness: np.ndarray, at_visit: np.ndarray
+) -> np.ndarray:
+    """`lateness`, from 0 to 1, picks a day with a reading. No cut-off is moved to a visit beyond that of `limits`."""
+    person, readings = limits.person, labeller.readings(records)[0]
+    readings = readings[run_starts(records.keys[readings])]
+    start, stop = (np.searchsorted(records.person[readings], person, side=side) for side in ("left", "right"))
+    day = records.day[readings[start + (lateness * (stop - start)).astype(int)]]
+    cutoff = day - days(limits.years + labeller.window_years)
+    latest = np.minimum(day - days(limits.years) - 1, limits.cutoff)
+    visit = np.searchsorted(records.keys, timeline_key(person, latest), side="right") - 1
+    moved = (
+        at_visit & (records.person[visit] == person) & (cutoff <= records.day[visit]) & (records.day[visit] <= latest)
+    )
+    return np.where(moved, records.day[visit], cutoff)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ehrbert.model.records_ehrbert import YEAR, Records, Windows, timeline_key
+from ehrbert.model.records_ehrbert import YEAR, Records, Windows, expand, timeline_key
 
 
 def days(years: np.ndarray | float) -> np.ndarray:
@@ -10,35 +10,44 @@ def days(years: np.ndarray | float) -> np.ndarray:
 
 
 class Labels:
-    """Running sums of each target's readings, so that any window's mean is two look-ups."""
+    """The targets' readings in any windows of some records."""
 
     def __init__(self, records: Records, codes: list[str], window_years: float) -> None:
-        target = records.index_among(codes)
-        self.window_years = window_years
-        self.events = np.flatnonzero(target >= 0)
-        rows = [self.events[target[self.events] == number] for number in range(len(codes))]
-        self.keys = [records.keys[some] for some in rows]
-        self.sums = [np.append(0, np.cumsum(records.value[some], dtype=np.float64)) for some in rows]
+        place = {code: index for index, code in enumerate(codes)}
+        self.records, self.size, self.window_years = records, len(codes), window_years
+        self.target_of_item = np.array([place.get(code, -1) for code, _, _ in records.items], dtype=np.int16)
 
-    def bounds(self, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
-        """The day before each label window, and its last day."""
-        return windows.cutoff + days(windows.years), windows.cutoff + days(windows.years + self.window_years)
+    def readings(self, part: Records) -> tuple[np.ndarray, np.ndarray]:
+        """The events of a part of the records that are readings of a target, and their targets."""
+        target = self.target_of_item.take(part.item)
+        events = np.flatnonzero((target >= 0) & ~np.isnan(part.value))
+        return events, target[events]
 
     def __call__(self, windows: Windows) -> np.ndarray:
         """[windows, targets], NaN where a target has no reading in the window."""
-        edges = [timeline_key(windows.person, day) for day in self.bounds(windows)]
-        labels = np.full((len(windows), len(self.keys)), np.nan)
-        for number, (keys, sums) in enumerate(zip(self.keys, self.sums, strict=True)):
-            start, stop = (np.searchsorted(keys, edge, side="right") for edge in edges)
-            np.divide(sums[stop] - sums[start], stop - start, out=labels[:, number], where=stop > start)
-        return labels.round(5)  # a running sum must not tip a reading of exactly 130 below 130
+        labels = np.empty((len(windows), self.size))
+        for rows, part, own in self.records.parts(windows):
+            events, target = self.readings(part)
+            keys = timeline_key(part.person[events], part.day[events])
+            edges = (timeline_key(own.person, own.cutoff + days(own.years + past)) for past in (0, self.window_years))
+            window, row = expand(*(np.searchsorted(keys, edge, side="right") for edge in edges))
+            labels[rows] = self._means(window * self.size + target[row], part.value[events[row]], len(rows))
+        return labels
 
     def last_readings(self, windows: Windows) -> np.ndarray:
         """[windows, targets]: the mean of each target's last day with a reading by the cut-off, NaN without one."""
-        values = np.full((len(windows), len(self.keys)), np.nan)
-        for number, (keys, sums) in enumerate(zip(self.keys, self.sums, strict=True)):
-            start, stop = windows.slices(keys)
-            seen = stop > start
-            first = np.searchsorted(keys, keys[stop[seen] - 1])
-            values[seen, number] = (sums[stop[seen]] - sums[first]) / (stop[seen] - first)
-        return values.round(5)
+        values = np.empty((len(windows), self.size))
+        for rows, part, own in self.records.parts(windows):
+            events, target = self.readings(part)
+            window, row = expand(*own.slices(timeline_key(part.person[events], part.day[events])))
+            cell, day = window * self.size + target[row], part.day[events[row]]
+            last = np.full(len(rows) * self.size, np.iinfo(day.dtype).min, day.dtype)
+            np.maximum.at(last, cell, day)
+            latest = np.flatnonzero(day == last[cell])
+            values[rows] = self._means(cell[latest], part.value[events[row[latest]]], len(rows))
+        return values
+
+    def _means(self, cell: np.ndarray, value: np.ndarray, windows: int) -> np.ndarray:
+        total, count = (np.bincount(cell, weights, windows * self.size) for weights in (value, None))
+        means = np.divide(total, count, out=np.full(len(count), np.nan), where=count > 0)
+        return means.reshape(windows, self.size).round(5)  # a sum's rounding must not tip a mean of 130 below 130

@@ -1,6 +1,7 @@
 """Apply a design to records, counting who is left out at each step."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ class Cohort:
     targets: list[dict[str, Any]]  # entries of the catalogue
     labeller: Labels
     cutoff: np.ndarray  # [people]: the last day that anything fitted may see as input; NaN for someone with none
+    has_reading: np.ndarray  # [people]: of any target, at any time
     windows: Windows  # the scored window of each person in the cohort
     labels: np.ndarray  # [windows, targets], in clinical units
     flow: pd.DataFrame  # step, people, excluded
@@ -26,6 +28,11 @@ class Cohort:
     @property
     def target_names(self) -> list[str]:
         return [target["name"] for target in self.targets]
+
+    @cached_property
+    def last_readings(self) -> np.ndarray:
+        """[windows, targets]: each target's last value by the cut-off, NaN without one."""
+        return self.labeller.last_readings(self.windows)
 
     def histories(self, people: np.ndarray) -> Windows:
         """The window up to the cut-off of each marked person who has a history, in the cohort or outside it."""
@@ -38,19 +45,21 @@ def select_cohort(
 ) -> Cohort:
     """`everyone` counts the people of the source, with events or without; `name` is the source's, for messages."""
     labeller = Labels(records, [target["code"] for target in targets], design.window_years)
-    if not len(labeller.events):
+    last_reading = np.concatenate([part.last_day(labeller.readings(part)[0]) for part in records.split()])
+    if np.isnan(last_reading).all():
         names = ", ".join(target["name"] for target in targets)
         raise EHRBertError(
             f"{name}: no measurement holds a usable value of any target ({names}); `ehrbert prepare` shows why"
         )
     first, last = records.span()
-    last_reading = records.span(labeller.events)[1]
     cutoff = _cutoffs(records, design, np.where(np.isnan(last_reading), last, last_reading), dated)
     windows = Windows(
         np.arange(len(records)), np.nan_to_num(cutoff).astype(np.int64), np.full(len(records), float(design.gap_years))
     )
     labels = labeller(windows)
-    visits = np.bincount(records.person[records.starts_visit], minlength=len(records))
+    visits = np.concatenate(
+        [np.bincount(part.person[part.starts_visit], minlength=len(part)) for part in records.split()]
+    )
     age = (cutoff - records.birth) / YEAR
 
     steps = {
@@ -82,7 +91,9 @@ def select_cohort(
             raise EHRBertError(f"{name}: the cohort is empty: none of the remaining {flow[-1][1]:,} people has {step}")
         flow.append((f"with {step}", int(kept.sum()), flow[-1][1] - int(kept.sum())))
     table = pd.DataFrame(flow, columns=["step", "people", "excluded"])
-    return Cohort(design, records, targets, labeller, cutoff, windows[kept], labels[kept], table)
+    return Cohort(
+        design, records, targets, labeller, cutoff, ~np.isnan(last_reading), windows[kept], labels[kept], table
+    )
 
 
 def _cutoffs(records: Records, design: Design, end: np.ndarray, dated: bool) -> np.ndarray:
@@ -92,7 +103,11 @@ def _cutoffs(records: Records, design: Design, end: np.ndarray, dated: bool) -> 
         except ValueError as error:
             raise EHRBertError(f"--index-date: {error}") from None
     if design.index_visit is not None:
-        visits = np.flatnonzero(records.starts_visit)
-        number = np.arange(len(visits)) - first_of_run(run_starts(records.person[visits])) + 1
-        return records.span(visits[number == design.index_visit])[0]
+        return np.concatenate([_day_of_visit(part, design.index_visit) for part in records.split()])
     return end - days(design.gap_years + design.window_years)
+
+
+def _day_of_visit(records: Records, number: int) -> np.ndarray:
+    visits = np.flatnonzero(records.starts_visit)
+    earlier = np.arange(len(visits)) - first_of_run(run_starts(records.person[visits]))
+    return records.last_day(visits[earlier == number - 1])

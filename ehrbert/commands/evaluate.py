@@ -136,7 +136,7 @@ def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) 
     log.info("Fitting the baselines")
     cohort, fold_of_row = study.cohort, fold[study.cohort.windows.person]
     forecasts = {name: np.full(cohort.labels[rows].shape, np.nan) for name in BASELINES}
-    last = cohort.labeller.last_readings(cohort.windows[rows])
+    last = cohort.last_readings[rows]
     for number in np.unique(fold_of_row[rows]):
         here, others = fold_of_row[rows] == number, pd.DataFrame(cohort.labels[fold_of_row != number])
         if ((others.count() >= MIN_LABELS) & (others.nunique() > 1)).any():

@@ -40,8 +40,8 @@ def explain(
     if path and path.suffix.lower() not in (".html", ".htm"):
         raise EHRBertError(f"{path}: the explanation is a web page, so its name must end in .html")
     with staged_file(path, overwrite=overwrite) if path else nullcontext() as staged:
-        network, processor, data = open_inputs(model, source, staged and staged.parent, as_of, years, revision, options)
-        found = explain_person(network, processor, data, str(person).strip(), as_of=as_of, years=years)
+        forecaster, data = open_inputs(model, source, staged and staged.parent, as_of, years, revision, options)
+        found = explain_person(forecaster, data, str(person).strip())
         found.attributions.insert(4, "event", list(map(event_text, found.attributions.itertuples())))
         if staged:
             staged.write_text(person_page(found, simulated=is_simulated(data)), encoding="utf-8")

@@ -2,26 +2,32 @@
 
 import logging
 import os
+import threading
 from collections import Counter
-from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from ehrbert.checkpoint import Model, load_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.errors import EHRBertError
 from ehrbert.events import SCHEMA
-from ehrbert.model.forecasting_ehrbert import covers, forecast_table
+from ehrbert.model.forecasting_ehrbert import covers
 from ehrbert.model.records_ehrbert import Records, parse_day
+from ehrbert.model.table_ehrbert import Forecaster, Outlook
 from ehrbert.output import staged_file
 from ehrbert.prepared import Prepared
 from ehrbert.readers import Source, read
-from ehrbert.spreadsheet import write_csv
+from ehrbert.spreadsheet import csv_bytes
+from ehrbert.threads import in_threads
 
 log = logging.getLogger("ehrbert")
+PEOPLE_AT_ONCE = 10_000  # whose rows are laid out and written
 
 
 def predict(
@@ -39,19 +45,66 @@ def predict(
 
     `as_of` is the last date that is read, by default each person's last event. `years` defaults to the model's gap.
     """
-    if out is None:
-        return _forecast(*open_inputs(model, source, None, as_of, years, revision, options), as_of, years)
-    out = Path(out).expanduser()
-    with staged_file(out, overwrite=overwrite) as staged:
-        table = _forecast(*open_inputs(model, source, staged.parent, as_of, years, revision, options), as_of, years)
-        if out.suffix.lower() == ".parquet":
-            table.to_parquet(staged, index=False)
-        else:
-            write_csv(table, staged)
-    log.info("Wrote %s forecasts to %s, which holds personal data.", f"{table['forecast'].count():,}", out)
-    for note, count in table["note"][table["note"] != ""].value_counts().items():
+    found = forecast_source(
+        model, source, out, as_of=as_of, years=years, revision=revision, overwrite=overwrite, **options
+    )
+    return found.table()
+
+
+@dataclass
+class Predictions:
+    """Everyone's forecasts, in the order of their subject ids. The table is far larger, and is made when asked for."""
+
+    forecaster: Forecaster
+    outlook: Outlook
+    people: pd.DataFrame
+
+    def table(self, people: slice = slice(None)) -> pd.DataFrame:
+        return self.forecaster.table(self.outlook, self.people.iloc[people])
+
+    def write(self, path: Path) -> tuple[int, Counter[str]]:
+        """Returns the number of forecasts, and of the rows with each note."""
+        forecasts, notes, is_parquet = 0, Counter[str](), path.suffix.lower() == ".parquet"
+
+        def lay_out(start: int) -> tuple[pd.DataFrame, Any]:
+            table = self.table(slice(start, start + PEOPLE_AT_ONCE))
+            return table, _to_arrow(table) if is_parquet else csv_bytes(table, header=start == 0)
+
+        with pq.ParquetWriter(path, _to_arrow(self.table(slice(1))).schema) if is_parquet else path.open("wb") as file:
+            for table, content in in_threads(lay_out, range(0, len(self.people), PEOPLE_AT_ONCE)):
+                file.write(content)
+                forecasts += table["forecast"].count()
+                notes.update(table["note"].value_counts().to_dict())
+        del notes[""]
+        return forecasts, notes
+
+
+def _to_arrow(table: pd.DataFrame) -> pa.Table:
+    return pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
+
+
+def forecast_source(
+    model: Model,
+    source: Source,
+    out: str | os.PathLike[str] | None,
+    *,
+    as_of: Any,
+    years: float | None,
+    revision: str | None,
+    overwrite: bool,
+    **options: Any,
+) -> Predictions:
+    """`predict`, short of holding the whole table."""
+    path = None if out is None else Path(out).expanduser()
+    with staged_file(path, overwrite=overwrite) if path else nullcontext() as staged:
+        found = _forecast(*open_inputs(model, source, staged and staged.parent, as_of, years, revision, options))
+        if not staged:
+            return found
+        forecasts, notes = found.write(staged)
+    log.info("Wrote %s forecasts to %s, which holds personal data.", f"{forecasts:,}", path)
+    for note, count in notes.most_common():
         log.info("%10s rows: %s", f"{count:,}", note)
-    return table
+    return found
 
 
 def open_inputs(
@@ -62,8 +115,8 @@ def open_inputs(
     years: float | None,
     revision: str | None,
     options: dict[str, Any],
-) -> tuple[Any, Any, Prepared]:
-    """The network, its processor and the source cleaned for them, once the horizon and the date are checked."""
+) -> tuple[Forecaster, Prepared]:
+    """The model and the source cleaned for it, once the horizon and the date are checked."""
     if "targets" in options:
         raise EHRBertError("--targets: a model forecasts the targets that it was trained on, and holds their catalogue")
     network, processor = load_checkpoint(model, revision=revision)
@@ -78,26 +131,19 @@ def open_inputs(
             parse_day(as_of, dated=data.dated)
     except ValueError as error:
         raise EHRBertError(f"{data.name}: --as-of: {error}") from None
-    return network, processor, data
+    return Forecaster(network, processor, data.dated, as_of, years), data
 
 
-def _forecast(network: Any, processor: Any, data: Prepared, as_of: Any, years: float | None) -> pd.DataFrame:
-    tables, subjects, unknown = [], [], Counter[str]()
-    for records, people in _parts(data):
-        table, counts = forecast_table(network, processor, records, people, dated=data.dated, as_of=as_of, years=years)
-        tables.append(table)
-        subjects.append(people["subject_id"].to_numpy().repeat(len(processor.catalogue["targets"])))
+def _forecast(forecaster: Forecaster, data: Prepared) -> Predictions:
+    def look_ahead(number: int) -> tuple[Outlook, dict[str, int]]:
+        events = data.shard(number, coded=True) if data.parts else SCHEMA.empty_table()
+        return forecaster.outlook(Records.from_events(events))
+
+    if forecaster.model.device.type != "cpu":
+        forecaster.device_lock = threading.Lock()
+    outlooks, unknown = [], Counter[str]()
+    for outlook, counts in in_threads(look_ahead, range(max(len(data.parts), 1))):
+        outlooks.append(outlook)
         unknown.update(counts)
-    processor.log_unknown(unknown)
-    return pd.concat(tables).take(np.argsort(np.concatenate(subjects), kind="stable")).reset_index(drop=True)
-
-
-def _parts(data: Prepared) -> Iterator[tuple[Records, pd.DataFrame]]:
-    """Each shard with its people, and last the people who have no event at all."""
-    remaining = data.people.sort_values("subject_id")
-    for records in map(Records.from_events, data.shards()):
-        here = remaining["subject_id"].isin(records.subject_id)
-        yield records, remaining[here]
-        remaining = remaining[~here]
-    if len(remaining):
-        yield Records.from_events(SCHEMA.empty_table()), remaining
+    forecaster.processor.log_unknown(unknown)
+    return Predictions(forecaster, Outlook.join(outlooks), data.people.sort_values("subject_id"))

@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 from scipy.special import comb
 
-from ehrbert.model.forecasting_ehrbert import forecast_encoded
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS, Records, Windows, chunks, first_of_run, run_starts
+from ehrbert.model.forecasting_ehrbert import centre_and_spread
+from ehrbert.model.inference_ehrbert import run_model
+from ehrbert.model.records_ehrbert import Records, Windows, chunks, first_of_run, run_starts
 from ehrbert.model.tokens_ehrbert import Readings
 
 LATEST = 3  # readings of each target that stand alone; its earlier ones are one part
@@ -106,7 +107,7 @@ def _forecast(
     """[copies, targets], for copies of the person that each keep some of the readings [copies, readings]."""
     copy, row = np.nonzero(kept)
     edited = replace(readings[row], person=copy, visit=readings.visit[row] + copy * (readings.visit.max() + 1))
-    facts = {name: getattr(records, name).repeat(len(kept)) for name in ("subject_id", "birth", "death", *DEMOGRAPHICS)}
-    windows = replace(window[np.zeros(len(kept), dtype=int)], person=np.arange(len(kept)))
-    encoded = processor.encode(replace(records, **facts), windows, edited)
-    return forecast_encoded(model, processor, encoded).mean.astype(float)
+    same = np.zeros(len(kept), dtype=int)
+    copies, windows = records.take(same, stop=same), replace(window[same], person=np.arange(len(kept)))
+    encoded = processor.encode_readings(copies, windows, edited)
+    return centre_and_spread(processor, encoded, run_model(model, encoded, np.arange(len(kept))))[0]

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ehrbert.baselines.tabular import BASELINES
 from ehrbert.evaluation.metrics import bootstrap_rmse, regression_scores, threshold_scores
 from ehrbert.model.forecasting_ehrbert import Forecasts, thresholds_of
 from ehrbert.study import Study
 
-SIMPLE_BASELINES = ("mean", "last_value", "ridge", "trees")
 LEADING_COLUMNS = ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
 
 
@@ -76,7 +76,7 @@ class Experiment:
             errors = np.stack([self.forecasts[model].mean[:, target] - label for model in models], axis=1)
             draws = dict(zip(models, bootstrap_rmse(errors[~np.isnan(label)]).T, strict=True))
             scores = {model: self.scores(model, target) for model in models}
-            best = min((m for m in models if m in SIMPLE_BASELINES), key=lambda m: scores[m]["rmse"], default=None)
+            best = min((m for m in models if m in BASELINES), key=lambda m: scores[m]["rmse"], default=None)
             for model, row in scores.items():
                 row |= dict(zip(("rmse_low", "rmse_high"), np.quantile(draws[model], [0.025, 0.975]), strict=True))
                 if best is not None:
@@ -90,13 +90,9 @@ class Experiment:
 
     def normal_today(self, target: int) -> np.ndarray:
         """Marks the scored people whose last reading by the cut-off was beyond none of the target's thresholds."""
-        last = self._last_readings[:, target]
+        last = self.study.cohort.last_readings[self.rows, target]
         beyond = [threshold.is_beyond(last) for threshold in thresholds_of(self.study.cohort.targets[target])]
         return ~np.logical_or.reduce([np.isnan(last), *beyond])
-
-    @cached_property
-    def _last_readings(self) -> np.ndarray:
-        return self.study.cohort.labeller.last_readings(self.study.cohort.windows[self.rows])
 
     @cached_property
     def thresholds(self) -> pd.DataFrame:

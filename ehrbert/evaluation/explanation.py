@@ -2,17 +2,19 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ehrbert.cohort.labels import Labels
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.attribution import attribute
 from ehrbert.events import SCHEMA
-from ehrbert.model.forecasting_ehrbert import entries_of, forecast_table
-from ehrbert.model.records_ehrbert import YEAR, Records, Windows
+from ehrbert.model.forecasting_ehrbert import entries_of
+from ehrbert.model.records_ehrbert import YEAR, Records
+from ehrbert.model.table_ehrbert import Forecaster
 from ehrbert.model.tokens_ehrbert import Readings
 from ehrbert.prepared import Prepared
 
@@ -37,23 +39,18 @@ class Explanation:
     unknown_events: int
 
 
-def explain_person(
-    model: Any, processor: Any, data: Prepared, person_id: str, *, as_of: Any, years: float | None
-) -> Explanation:
-    (person, records), dated = _find(data, person_id), data.dated
-    years = float(processor.windows["gap_years"] if years is None else years)
-    asked, counts = forecast_table(model, processor, records, person, dated=dated, as_of=as_of, years=years)
+def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Explanation:
+    model, processor, years, dated = forecaster.model, forecaster.processor, forecaster.ahead, data.dated
+    person, records = _find(data, person_id)
+    asked, counts = forecaster(records, person)
     if asked["forecast"].isna().all():
         raise EHRBertError(f"{data.name}: this person has no forecast: {asked['note'].iloc[0]}")
-    others = [
-        forecast_table(model, processor, records, person, dated=dated, as_of=as_of, years=horizon)[0]
-        for horizon in _horizons(processor) - {years}
-    ]
-    window = processor.windows_as_of(records, as_of, years, dated=dated)
+    others = [replace(forecaster, years=horizon)(records, person)[0] for horizon in _horizons(processor) - {years}]
+    window = processor.windows_as_of(records, forecaster.as_of, years, dated=dated)
+    [(_, records, _)] = records.histories(window)
     readings = processor.concepts.read(records)
-    readings = readings[slice(*np.concatenate(window.slices(readings.keys)))]
     found = attribute(model, processor, records, window, readings)
-    parts = _describe_parts(processor, records, window, readings, found.part, data)
+    parts = _describe_parts(processor, records, readings, found.part, data)
 
     tables = []
     for number, name in enumerate(processor.target_names):
@@ -73,10 +70,11 @@ def explain_person(
         return 1970 + day / YEAR if dated else (day - records.birth[0]) / YEAR
 
     targets = processor.catalogue["targets"]
-    target = records.index_among([entry["code"] for entry in targets])
-    seen = np.flatnonzero(target[: window.slices(records.keys)[1][0]] >= 0)
+    seen, target = Labels(records, [entry["code"] for entry in targets], processor.windows["window_years"]).readings(
+        records
+    )
     target_names = np.array([entry["name"] for entry in targets])
-    history = {"target": target_names[target[seen]], "time": time(records.day[seen]), "value": records.value[seen]}
+    history = {"target": target_names[target], "time": time(records.day[seen]), "value": records.value[seen]}
     return Explanation(
         targets=targets,
         sex=records.sex[0],
@@ -95,8 +93,10 @@ def _find(data: Prepared, person_id: str) -> tuple[pd.DataFrame, Records]:
     person = data.people[data.people["person_id"] == person_id]
     if person.empty:
         raise EHRBertError(f"{data.name}: --person: nobody has this id; write it as it stands in the source")
-    own = (shard.filter(shard["subject_id"].to_numpy() == person["subject_id"].item()) for shard in data.shards())
-    return person, Records.from_events(next(filter(len, own), SCHEMA.empty_table()))
+    for number, shard in enumerate(data.shards(columns=["subject_id"])):
+        if (own := shard["subject_id"].to_numpy() == person["subject_id"].item()).any():
+            return person, Records.from_events(data.shard(number, coded=True).filter(own))
+    return person, Records.from_events(SCHEMA.empty_table())
 
 
 def _horizons(processor: Any) -> set[float]:
@@ -109,14 +109,13 @@ def _horizons(processor: Any) -> set[float]:
 def _describe_parts(
     processor: Any,
     records: Records,
-    window: Windows,
     readings: Readings,
     part: np.ndarray,
     data: Prepared,
 ) -> pd.DataFrame:
     recorded = defaultdict(list)  # the person's own codes under each concept, the most frequent first
     concepts_of = processor.concepts.of_items(records)
-    for item in pd.Series(records.item[: window.slices(records.keys)[1][0]]).value_counts().index:
+    for item in pd.Series(records.item).value_counts().index:
         for concept in concepts_of[item]:
             recorded[concept].append(records.items[item][0])
     names = data.codes.set_index("code")["description"].replace("", None).dropna().to_dict()

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ehrbert.baselines.tabular import BASELINES
 from ehrbert.cohort.design import Design
 from ehrbert.evaluation import people as described
 from ehrbert.evaluation import provenance
 from ehrbert.evaluation.disclosure import SMALLEST, round_count, rounded_share, share_floor, true_share
-from ehrbert.evaluation.experiment import SIMPLE_BASELINES, Experiment
+from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.reliability import calibration_points, calibration_scores, threshold_tables
 from ehrbert.evaluation.subgroups import subgroup_scores
 
@@ -139,7 +140,7 @@ def _ranking(experiment: Experiment, metrics: pd.DataFrame) -> pd.DataFrame:
 
 def _featured(models: list[str], ranking: pd.DataFrame) -> list[str]:
     ranked = list(dict.fromkeys([*ranking["model"], *models]))
-    networks = [name for name in ranked if name not in (*SIMPLE_BASELINES, "recalibrated")]
+    networks = [name for name in ranked if name not in (*BASELINES, "recalibrated")]
     first = next(name for name in ("ehrbert", "paper", *networks, *ranked) if name in models)
     return list(dict.fromkeys([first, "recalibrated"])) if "recalibrated" in models else [first]
 

@@ -8,7 +8,7 @@ import pandas as pd
 from ehrbert.cohort.splits import TRAIN, TUNING
 from ehrbert.evaluation.disclosure import SMALLEST, mean_and_sd, round_count, rounded_share, share_floor
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS, YEAR
+from ehrbert.model.records_ehrbert import DEMOGRAPHICS, YEAR, timeline_key
 from ehrbert.study import Study
 
 REST = "Other or not recorded"
@@ -27,11 +27,14 @@ def describe(study: Study) -> pd.DataFrame:
     """A row for each person of the records, with `GROUPINGS` and `QUANTITIES`. It is personal, and is never shown."""
     records, windows = study.cohort.records, study.cohort.windows
     first, last = records.span()
-    start, stop = windows.slices(records.keys[records.starts_visit])
+    visits = np.empty(len(windows), dtype=np.int64)
+    for rows, part, own in records.parts(windows):
+        start, stop = own.slices(timeline_key(part.person[part.starts_visit], part.day[part.starts_visit]))
+        visits[rows] = stop - start
     at_cutoff = {
         "age": records.age(windows),
         "history_years": (windows.cutoff - first[windows.person]) / YEAR,
-        "history_visits": stop - start,
+        "history_visits": visits,
     }
     people = pd.DataFrame({"last_age": (last - records.birth) / YEAR, "record_years": (last - first) / YEAR})
     people = people.join(pd.DataFrame(at_cutoff, index=windows.person, dtype=float))
@@ -53,7 +56,7 @@ def _thirds(years: pd.Series) -> pd.Series:
 def table_one(experiment: Experiment, people: pd.DataFrame) -> pd.DataFrame:
     """A row for each cell: `count` and `share` for a category, or `mean` and `sd` for a quantity."""
     cohort = experiment.study.cohort
-    last = pd.DataFrame(cohort.labeller.last_readings(cohort.windows), cohort.windows.person).reindex(people.index)
+    last = pd.DataFrame(cohort.last_readings, cohort.windows.person).reindex(people.index)
     inside, scored = (people.index.isin(cohort.windows.person[rows]) for rows in (slice(None), experiment.rows))
     if experiment.command == "train":
         columns = {"Training and tuning": inside & ~scored, "Held out": scored}
@@ -85,7 +88,7 @@ def label_table(experiment: Experiment, people: pd.DataFrame) -> pd.DataFrame:
     """For each target, its labels by split, and the people of the cohort who have one beside those who have none."""
     study, cohort = experiment.study, experiment.study.cohort
     people, split = people.iloc[cohort.windows.person], study.split[cohort.windows.person]
-    last = cohort.labeller.last_readings(cohort.windows)
+    last = cohort.last_readings
     rows = []
     for number, entry in enumerate(cohort.targets):
         labelled = ~np.isnan(cohort.labels[:, number])

@@ -7,7 +7,7 @@ import pandas as pd
 
 from ehrbert.model.forecasting_ehrbert import entries_of, point_forecasts, run_model, spread_terms
 from ehrbert.model.processing_ehrbert import INPUT_OF_KIND, EHRBertProcessor
-from ehrbert.model.records_ehrbert import Windows, expand, run_starts
+from ehrbert.model.records_ehrbert import Pile, Windows, run_starts
 from ehrbert.prepared import Prepared
 from ehrbert.study import Study, fingerprint
 from ehrbert.training.calibration import conformal_quantiles
@@ -20,7 +20,7 @@ SLOPE_SD = 0.25  # how far from 1 a slope is expected to be, before a site's lab
 def source_digest(data: Prepared) -> str:
     """The same for an export and for its prepared folder. It is made of three totals, so it shows nobody."""
     events, total = 0, 0.0
-    for shard in data.shards():
+    for shard in data.shards(columns=["numeric_value"]):
         events, total = events + len(shard), total + np.nansum(shard["numeric_value"].to_numpy(), dtype=np.float64)
     return fingerprint([len(data.people), events, f"{total:.9g}"])
 
@@ -37,14 +37,18 @@ def unknown_codes(processor: EHRBertProcessor, study: Study, windows: Windows) -
 
 def measurement_shifts(processor: EHRBertProcessor, study: Study, windows: Windows) -> pd.DataFrame:
     """Each person's latest value by the cut-off, summed up as in training. A rare measurement is left out."""
-    readings = processor.concepts.read(study.cohort.records)
-    readings = readings[expand(*windows.slices(readings.keys))[1]]
-    readings = readings[np.argsort(readings.concept, kind="stable")]
-    latest = readings[np.roll(run_starts(readings.concept, readings.person), -1)]
+    pile = Pile()
+    for _, part, _ in study.cohort.records.histories(windows):
+        readings = processor.concepts.read(part)
+        readings = readings[readings.concept < len(processor.measurements)]
+        readings = readings[np.argsort(readings.concept, kind="stable")]
+        readings = readings[np.roll(run_starts(readings.concept, readings.person), -1)]
+        pile.add(concept=readings.concept.astype(np.int32), value=readings.value)
+    latest = pile.columns()
     names = {entry["code"]: entry["name"] for entry in processor.catalogue["targets"]}
     rows = []
     for number, entry in enumerate(processor.measurements):
-        values = latest.value[slice(*np.searchsorted(latest.concept, [number, number + 1]))].astype(np.float64)
+        values = latest["value"][latest["concept"] == number].astype(np.float64)
         if len(values) >= MIN_PEOPLE:
             here = measurement_scales(values)
             shift = (here["mean"] - entry["mean"]) / entry["std"]

@@ -6,6 +6,7 @@ Shapes: W windows, N cells (a target in a bin), T targets, C parts.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,11 @@ from torch import Tensor
 from .records_ehrbert import first_of_run, run_starts
 
 BIN_EDGES = np.array([0.2, 0.5, 1, 1.5, 2, 3, 4, 5.5, 7.5, 10, 14])  # years before the cut-off
+NUM_BINS = len(BIN_EDGES) + 1
 NUM_MEAN_TERMS = 7
+JITTER = 1e-3  # added to each cell's variance
+FADED = -30  # an exponent below this would give subnormal numbers, which are slow
+WINDOWS_AT_ONCE = 384
 
 
 @dataclass
@@ -32,11 +37,10 @@ class Cells:
 
 
 def pool(window: np.ndarray, target: np.ndarray, ago: np.ndarray, value: np.ndarray, shape: tuple[int, int]) -> Cells:
-    bins = len(BIN_EDGES) + 1
-    cell = (window * shape[1] + target) * bins + np.searchsorted(BIN_EDGES, ago)
+    cell = (window * shape[1] + target) * NUM_BINS + sum((ago > edge).view(np.int8) for edge in BIN_EDGES)
     count = np.bincount(cell)
     used = np.flatnonzero(count)
-    count, row = count[used], used // (shape[1] * bins)
+    count, row = count[used], used // (shape[1] * NUM_BINS)
     place = np.arange(len(used)) - first_of_run(run_starts(row))
 
     def padded(column: np.ndarray, dtype: type) -> Tensor:
@@ -45,7 +49,7 @@ def pool(window: np.ndarray, target: np.ndarray, ago: np.ndarray, value: np.ndar
         return torch.from_numpy(table)
 
     time, mean = (padded(np.bincount(cell, column)[used] / count, np.float32) for column in (-ago, value))
-    return Cells(padded(used // bins % shape[1], np.int64), time, mean, padded(count, np.float32))
+    return Cells(padded(used // NUM_BINS % shape[1], np.int64), time, mean, padded(count, np.float32))
 
 
 @dataclass
@@ -63,45 +67,47 @@ class Filter:
         terms = torch.stack([torch.ones_like(age), curve, curve**2, curve**3, sex, sex * curve, (time / 10).tanh()], -1)
         return (terms * torch.nn.functional.embedding(target, self.mean_weights)).sum(-1)
 
-    def covariance(self, target: Tensor, time: Tensor, other_target: Tensor, other_time: Tensor) -> Tensor:
-        lag = (time[:, :, None] - other_time[:, None]).abs()
-        rows, columns = (
-            torch.nn.functional.one_hot(t, len(self.log_noise)).to(lag.dtype) for t in (target, other_target)
-        )
-        total = torch.zeros_like(lag)
-        for loadings, rate in zip(self.loadings, (-self.log_years).exp(), strict=True):
-            total = total + rows @ (loadings @ loadings.T) @ columns.mT * (-lag * rate).clamp(min=-30).exp()
-        return total
-
-    def whiten(self, cells: Cells, noise: Tensor, person: Tensor) -> tuple[Tensor, Tensor]:
-        """The Cholesky factor of the cells' covariance, and their independent standard scores [W, N, 1]."""
-        real = cells.count > 0
-        covariance = self.covariance(cells.target, cells.time, cells.target, cells.time) * (
-            real[:, :, None] & real[:, None]
-        )
-        factor = torch.linalg.cholesky(covariance + torch.diag_embed(torch.where(real, noise + 1e-3, 1)))
-        residual = (cells.value - self.mean(cells.target, cells.time, person)) * real
-        return factor, torch.linalg.solve_triangular(factor, residual[..., None], upper=False)
-
     def noise(self, cells: Cells) -> Tensor:
-        return self.log_noise.exp()[cells.target] / cells.count.clamp(min=1)
+        return self.log_noise.exp()[cells.target] / cells.count.clamp(min=1) + JITTER
 
     @torch.no_grad()
-    def forecast(self, cells: Cells, person: Tensor, ahead: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forecast(self, cells: Cells, person: Tensor, ahead: Tensor) -> tuple[np.ndarray, ...]:
         """Mean and variance [W, T] of a label `ahead` [W] years after the cut-off, and how erratic its history was."""
         targets = len(self.log_noise)
-        mean, variance, erratic = torch.empty(3, len(ahead), targets)
+        mean, variance, erratic = np.empty((3, len(ahead), targets), np.float32)
         prior = self.loadings.square().sum((0, 2)) + self.log_label_noise.exp()
-        for rows in (cells.count > 0).sum(1).argsort().split(256):
+        for rows in (cells.count > 0).sum(1).argsort().split(WINDOWS_AT_ONCE):
             some = cells.take(rows)
-            target, time = torch.arange(targets).expand(len(rows), -1), ahead[rows, None].expand(-1, targets)
-            factor, scores = self.whiten(some, self.noise(some), person[rows])
-            cross = self.covariance(some.target, some.time, target, time) * (some.count > 0)[..., None]
-            gain = torch.linalg.solve_triangular(factor, cross, upper=False)
-            mean[rows] = self.mean(target, time, person[rows]) + (gain * scores).sum(1)
-            variance[rows] = prior - gain.square().sum(1)
+            target = torch.cat([some.target, torch.arange(targets).expand(len(rows), -1)], 1)
+            time = torch.cat([some.time, ahead[rows, None].expand(-1, targets)], 1)
+            usual, labels = self.mean(target, time, person[rows]).split([some.count.shape[1], targets], 1)
+            columns = (target, time, some.value - usual, self.noise(some), some.count > 0)
+            gain, scores = self._whiten(*(np.ascontiguousarray(column.numpy().T) for column in columns))
+            where = rows.numpy()
+            mean[where] = labels.numpy() + np.einsum("ntw,nw->wt", gain, scores)
+            variance[where] = prior.numpy() - np.einsum("ntw,ntw->wt", gain, gain)
             sums = torch.full((2, len(rows), targets), 4.0)  # as if four ordinary cells came first
-            sums[0].scatter_add_(1, some.target, scores[..., 0].square())
+            sums[0].scatter_add_(1, some.target, torch.from_numpy(scores.T**2))
             sums[1].scatter_add_(1, some.target, (some.count > 0).float())
-            erratic[rows] = (sums[0] / sums[1]).log() / 2
-        return mean, variance.clamp(min=1e-4), erratic
+            erratic[where] = np.log((sums[0] / sums[1]).numpy()) / 2
+        return mean, variance.clip(min=1e-4), erratic
+
+    def _whiten(self, target: Any, time: Any, residual: Any, noise: Any, real: Any) -> tuple[np.ndarray, np.ndarray]:
+        """The cells as independent standard scores [N, W], and the labels' covariance with those [N, T, W].
+
+        `target` and `time` [N + T, W] list the cells and then the labels. This is Cholesky's method a column at a time,
+        for all windows at once, which takes half the time of one library call for each small matrix.
+        """
+        cells, targets = len(real), len(self.log_noise)
+        parts = (self.loadings @ self.loadings.mT).flatten(1).numpy()
+        rates, offset = -(-self.log_years).exp().numpy()[:, None, None], target * targets
+        factor = np.empty((cells, len(target) + 1, real.shape[1]), np.float32)  # its last row becomes the scores
+        for cell in range(cells):
+            column, before = factor[cell, cell:], factor[:cell, cell:]
+            fading = np.exp(np.maximum(np.abs(time[cell:] - time[cell]) * rates, FADED))
+            np.einsum("cnw,cnw->nw", parts.take(offset[cell:] + target[cell], axis=1), fading, out=column[:-1])
+            column[0] += noise[cell]
+            column[-1] = residual[cell]
+            column -= np.einsum("knw,kw->nw", before, before[:, 0])
+            column *= real[cell] / np.sqrt(np.maximum(column[0], JITTER))
+        return factor[:, cells:-1], factor[:, -1]

@@ -1,18 +1,16 @@
-"""A model's outputs as forecasts: clinical units, intervals, threshold probabilities, and a note where one is due."""
+"""A model's outputs as forecasts: clinical units, intervals and threshold probabilities."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import torch
 
+from .inference_ehrbert import run_model
 from .processing_ehrbert import Encoded
-from .records_ehrbert import Records, Windows, chunks
 
 LEVEL = 0.9
 ERROR_LEVELS = np.array([0.01, 0.025, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.975, 0.99])
-TOKENS_PER_BATCH = {"cpu": 8_192, "cuda": 131_072}
 MIN_PULSE_PRESSURE = 10  # mm[Hg]
 LIPID_SLACK = 3  # mg/dL that non-HDL may lie from total minus HDL
 
@@ -52,19 +50,6 @@ def entries_of(processor: Any) -> list[dict[str, Any]]:
     return [entries[name] for name in processor.target_names]
 
 
-@torch.inference_mode()
-def run_model(model: Any, encoded: Encoded, rows: np.ndarray) -> np.ndarray:
-    """Logits for some of the windows. Always at full precision, so that batch companions change nothing."""
-    model.eval()
-    logits = np.empty((len(rows), encoded.evidence.shape[1]), dtype=np.float32)
-    lengths = encoded.sequences.lengths[rows]
-    order = np.argsort(lengths, kind="stable")
-    for part in chunks(lengths[order], TOKENS_PER_BATCH.get(model.device.type, TOKENS_PER_BATCH["cpu"])):
-        batch = {name: tensor.to(model.device) for name, tensor in encoded.batch(rows[order[part]]).items()}
-        logits[order[part]] = model(**batch).logits.cpu().numpy()
-    return logits
-
-
 def point_forecasts(processor: Any, logits: np.ndarray) -> np.ndarray:
     """Clinical units, within the plausible ranges, and in agreement with each other."""
     entries = entries_of(processor)
@@ -95,25 +80,35 @@ def share_below(errors: np.ndarray, quantiles: np.ndarray) -> np.ndarray:
     return 0.5 + np.tanh((np.interp(errors, quantiles, logits) + beyond) / 2) / 2
 
 
+def centre_and_spread(processor: Any, encoded: Encoded, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each forecast and the size of its typical error, in clinical units. Its distribution follows from the two."""
+    calibration = [processor.calibration[name] for name in processor.target_names]
+    shift, slope, weights = (
+        np.array([fit[key] for fit in calibration]) for key in ("shift", "slope", "spread_weights")
+    )
+    spread = np.exp(np.einsum("wtk,tk->wt", spread_terms(encoded.evidence, logits), weights))
+    return point_forecasts(processor, shift + slope * logits), spread * processor.target_field("scale")
+
+
+def distributions(processor: Any, mean: np.ndarray, spread: np.ndarray) -> Forecasts:
+    lower, upper = np.empty((2, *mean.shape))
+    probabilities: dict[str, np.ndarray] = defaultdict(lambda: np.full(mean.shape, np.nan))
+    for number, entry in enumerate(entries_of(processor)):
+        centre, size = mean[:, number], spread[:, number]
+        quantiles = np.array(processor.calibration[entry["name"]]["quantiles"])
+        below, above = np.interp([(1 - LEVEL) / 2, (1 + LEVEL) / 2], ERROR_LEVELS, quantiles)
+        lower[:, number] = (centre + min(below, 0) * size).clip(*entry["range"])
+        upper[:, number] = (centre + max(above, 0) * size).clip(*entry["range"])
+        thresholds = thresholds_of(entry)
+        shares = share_below((np.array([t.value for t in thresholds])[:, None] - centre) / size, quantiles)
+        for threshold, share in zip(thresholds, shares, strict=True):
+            probabilities[threshold.column][:, number] = 1 - share if threshold.high else share
+    return Forecasts(mean, lower, upper, dict(probabilities))
+
+
 def forecast_encoded(model: Any, processor: Any, encoded: Encoded) -> Forecasts:
     logits = run_model(model, encoded, np.arange(len(encoded)))
-    terms = spread_terms(encoded.evidence, logits)
-    entries, calibration = entries_of(processor), [processor.calibration[name] for name in processor.target_names]
-    shift, slope = (np.array([fit[key] for fit in calibration]) for key in ("shift", "slope"))
-    mean = point_forecasts(processor, shift + slope * logits)
-    lower, upper = np.empty((2, *mean.shape))
-    probabilities: dict[str, np.ndarray] = {}
-    for number, (entry, fit) in enumerate(zip(entries, calibration, strict=True)):
-        spread = np.exp(terms[:, number] @ np.array(fit["spread_weights"])) * processor.targets[number]["scale"]
-        centre, quantiles = mean[:, number], np.array(fit["quantiles"])
-        below, above = np.interp([(1 - LEVEL) / 2, (1 + LEVEL) / 2], ERROR_LEVELS, quantiles)
-        lower[:, number] = (centre + min(below, 0) * spread).clip(*entry["range"])
-        upper[:, number] = (centre + max(above, 0) * spread).clip(*entry["range"])
-        for threshold in thresholds_of(entry):
-            share = share_below((threshold.value - centre) / spread, quantiles)
-            column = probabilities.setdefault(threshold.column, np.full(mean.shape, np.nan))
-            column[:, number] = 1 - share if threshold.high else share
-    return Forecasts(mean, lower, upper, probabilities)
+    return distributions(processor, *centre_and_spread(processor, encoded, logits))
 
 
 def covers(processor: Any, years: float) -> np.ndarray:
@@ -126,65 +121,3 @@ def covers(processor: Any, years: float) -> np.ndarray:
         span = f"{low.min():g} to {high.max():g}" if low.min() < high.max() else f"only {low.min():g}"
         raise ValueError(f"cannot forecast {years:g} years ahead: this model's training covered {span} years")
     return covered
-
-
-def forecast_table(
-    model: Any, processor: Any, records: Records, people: pd.DataFrame, *, dated: bool, as_of: Any, years: float | None
-) -> tuple[pd.DataFrame, dict[str, int]]:
-    """One row for each of `people` and each target of the catalogue, and the counts of what the model did not know."""
-    years = float(processor.windows["gap_years"] if years is None else years)
-    covered = covers(processor, years)
-    windows = processor.windows_as_of(records, as_of, years, dated=dated)
-    readings = processor.concepts.read(records)
-    start, stop = windows.slices(readings.keys)
-    age = records.age(windows)
-    death = records.death[windows.person]
-    refusal = np.select(
-        [np.isnan(age), death <= (np.inf if as_of is None else windows.cutoff), stop == start],
-        ["no birth date or age", "the record holds a death", "nothing in the history that the model knows"],
-        "",
-    ).astype(object)
-    asked: Windows = windows[refusal == ""]
-    found = forecast_encoded(model, processor, processor.encode(records, asked, readings))
-
-    subjects = pd.Index(people["subject_id"])
-    row = subjects.get_indexer(records.subject_id[windows.person])
-    names = [entry["name"] for entry in processor.catalogue["targets"]]
-    outputs = np.array([names.index(name) for name in processor.target_names])
-
-    def by_person(values: np.ndarray) -> np.ndarray:
-        column = np.full(len(people), np.nan)
-        column[row] = values
-        return column.repeat(len(names))
-
-    def by_target(values: Any) -> np.ndarray:
-        table = np.full((len(people), len(names)), np.nan)
-        table[np.ix_(row[refusal == ""], outputs[covered])] = values[:, covered]
-        return table.ravel()
-
-    low, high = processor.ages
-    note = np.full(
-        (len(people), len(names)), "no events" + ("" if as_of is None else " on or before this date"), object
-    )
-    note[row] = "too few labels in training for this target"
-    note[np.ix_(row, outputs)] = "too few labels in training for this horizon"
-    outside = np.where((age < low) | (age > high), f"outside the ages of training ({low:g} to {high:g})", "")
-    note[np.ix_(row, outputs[covered])] = outside[:, None]
-    note[row[refusal != ""]] = refusal[refusal != ""][:, None]
-    days = by_person(windows.cutoff if dated else np.full(len(windows), np.nan))
-    columns = {
-        "person_id": people["person_id"].array.repeat(len(names)),
-        "as_of": days.astype("datetime64[D]").astype("datetime64[s]"),
-        "age": by_person(age.round(2)),
-        "target": np.tile(np.array(names, dtype=object), len(people)),
-        "years": years,
-        "forecast": by_target(found.mean),
-        "lower": by_target(found.lower),
-        "upper": by_target(found.upper),
-        "unit": np.tile(
-            np.array([entry["unit"] for entry in processor.catalogue["targets"]], dtype=object), len(people)
-        ),
-        "note": note.ravel(),
-    }
-    table = pd.DataFrame(columns | {name: by_target(values) for name, values in (found.probabilities or {}).items()})
-    return table, processor.count_unknown(records, windows)

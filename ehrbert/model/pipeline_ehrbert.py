@@ -7,9 +7,9 @@ import pandas as pd
 from transformers import Pipeline
 
 from .events_ehrbert import to_events
-from .forecasting_ehrbert import forecast_table
 from .records_ehrbert import Records
 from .saving_ehrbert import check_parts_agree
+from .table_ehrbert import Forecaster
 
 
 class EHRForecastPipeline(Pipeline):
@@ -44,7 +44,8 @@ class EHRForecastPipeline(Pipeline):
         return (self.run_single(events, *parameters) for events in inputs)
 
     def _forward(self, inputs: dict[str, Any], as_of: Any = None, years: float | None = None) -> Any:
-        return forecast_table(self.model, self.processor, **inputs, as_of=as_of, years=years)
+        forecaster = Forecaster(self.model, self.processor, inputs["dated"], as_of, years)
+        return forecaster(inputs["records"], inputs["people"])
 
     def postprocess(self, outputs: tuple[pd.DataFrame, dict[str, int]]) -> pd.DataFrame:
         table, unknown = outputs

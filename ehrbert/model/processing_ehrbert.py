@@ -1,6 +1,7 @@
 """Events to tensors. Everything that was fitted to data, apart from the weights, is this processor's JSON."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partialmethod
 from typing import Any
@@ -12,7 +13,7 @@ from transformers import BatchFeature, ProcessorMixin
 
 from .events_ehrbert import to_events
 from .filter_ehrbert import Cells, Filter, pool
-from .records_ehrbert import DEMOGRAPHICS, YEAR, Records, Windows, chunks, expand, parse_day
+from .records_ehrbert import DEMOGRAPHICS, YEAR, Pile, Records, Windows, chunks, expand, parse_day
 from .summaries_ehrbert import PERSON, SERIES, summarise_codes, summarise_person, summarise_series
 from .tokens_ehrbert import Concepts, Readings, Sequences
 
@@ -20,6 +21,7 @@ log = logging.getLogger("ehrbert")
 
 INPUT_OF_KIND = {"condition": "conditions", "drug": "drugs", "measurement": "measurements", "other": "conditions"}
 CHUNK = 1_000_000  # readings and summary cells worked on at once
+MOST_EXACT_WINDOWS = 500_000  # the summaries of more are held in half precision
 NEVER = 3.0  # the `since` of a target with no reading: as stale as one of 19 years ago
 FILTER_LIMIT = 4.0  # standard deviations
 LABEL_CENTRE = 0.7  # a label's readings lie late in its window, since one of them ends it
@@ -36,8 +38,30 @@ class Encoded:
     def __len__(self) -> int:
         return len(self.evidence)
 
+    @classmethod
+    def join(cls, parts: Iterable[tuple[np.ndarray, "Encoded"]], size: int) -> "Encoded":
+        """`size` windows, from parts that each come with their rows."""
+        stream, offset, whole = Pile(), 0, {}
+        for rows, part in parts:
+            own = part.sequences
+            stream.add(token=own.token, value=own.value, day=own.day)
+            arrays = {"start": own.start + offset, "stop": own.stop + offset, "cutoff": own.cutoff, "birth": own.birth}
+            for name, array in (arrays | part.columns | {"evidence": part.evidence}).items():
+                if name not in whole:
+                    halved = name == "summaries" and size > MOST_EXACT_WINDOWS
+                    whole[name] = np.empty((size, *array.shape[1:]), np.float16 if halved else array.dtype)
+                whole[name][rows] = array
+            offset += len(own.token)
+        sequences = Sequences(**stream.columns(), **{name: whole.pop(name) for name in arrays})
+        return cls(sequences, evidence=whole.pop("evidence"), columns=whole)
+
+    def summaries(self, rows: Any) -> np.ndarray:
+        return self.columns["summaries"][rows].astype(np.float32, copy=False)
+
     def batch(self, rows: np.ndarray) -> dict[str, torch.Tensor]:
-        arrays = self.sequences.batch(rows) | {name: column[rows] for name, column in self.columns.items()}
+        arrays = self.sequences.batch(rows)
+        for name, column in self.columns.items():
+            arrays[name] = self.summaries(rows) if name == "summaries" else column[rows]
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
@@ -148,9 +172,9 @@ class EHRBertProcessor(ProcessorMixin):
 
     def count_items(self, records: Records, windows: Windows) -> tuple[np.ndarray, np.ndarray]:
         """Each item's events in these histories (0 for a kind that is no input), and whether the model knows it."""
-        counts = np.bincount(records.item[expand(*windows.slices(records.keys))[1]], minlength=len(records.items))
+        counts = sum(np.bincount(part.item, minlength=len(part.items)) for _, part, _ in records.histories(windows))
         used = np.array([INPUT_OF_KIND.get(kind, "") not in ("", *self.without) for *_, kind in records.items], bool)
-        return counts * used, np.array([bool(found) for found in self.concepts.of_items(records)], dtype=bool)
+        return counts * used, np.diff(self.concepts.lookup(records)[1]) > 0
 
     def count_unknown(self, records: Records, windows: Windows) -> dict[str, int]:
         """How many events of these histories, and how many of these people's categories, the model does not know."""
@@ -177,15 +201,23 @@ class EHRBertProcessor(ProcessorMixin):
                 ids[name][getattr(records, name) == category] = number
         return ids
 
-    def encode(self, records: Records, windows: Windows, readings: Readings | None = None) -> Encoded:
-        """`readings` are `concepts.read(records)`, for callers that reuse or edit them."""
-        readings = self.concepts.read(records) if readings is None else readings
+    def encode(self, records: Records, windows: Windows) -> Encoded:
+        parts = (
+            (rows, self.encode_readings(part, own, self.concepts.read(part)))
+            for rows, part, own in records.histories(windows)
+        )
+        return Encoded.join(parts, len(windows))
+
+    def encode_readings(self, records: Records, windows: Windows, readings: Readings) -> Encoded:
+        """`encode` in one piece, for a few people. `readings` are `concepts.read(records)`, or an edit of them."""
         birth = records.birth + (np.nan if "age" in self.without else 0)
         columns = {f"{name}_ids": ids[windows.person] for name, ids in self.category_ids(records).items()}
         summaries, evidence = self.summarise(records, windows, readings)
         if self.summaries is not None:
             columns["summaries"] = summaries
-        return Encoded(Sequences(readings, self.concepts, birth, windows, self.max_tokens), columns, evidence)
+        return Encoded(
+            Sequences.from_readings(readings, self.concepts, birth, windows, self.max_tokens), columns, evidence
+        )
 
     def summarise(self, records: Records, windows: Windows, readings: Readings) -> tuple[np.ndarray, np.ndarray]:
         """The summaries [windows, width] and the evidence. With a filter, its forecasts are the first columns."""
@@ -267,9 +299,7 @@ class EHRBertProcessor(ProcessorMixin):
     def run_filter(self, cells: Cells, person: np.ndarray, years: np.ndarray) -> tuple[np.ndarray, ...]:
         """The filter's forecast and the logarithm of its standard deviation, on the model's scale, and `erratic`."""
         process = Filter(**{name: torch.tensor(value) for name, value in (self.filter or {}).items()})
-        mean, variance, erratic = (
-            x.numpy() for x in process.forecast(cells, torch.from_numpy(person), self.label_time(years))
-        )
+        mean, variance, erratic = process.forecast(cells, torch.from_numpy(person), self.label_time(years))
         logged, spread = self.target_field("log"), self.target_field("spread")
         mean, variance = mean * spread + self.target_field("centre"), variance * spread**2
         mean = np.where(logged, np.exp((mean + variance / 2) * logged), mean)

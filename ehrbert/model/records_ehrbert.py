@@ -1,19 +1,26 @@
-"""The event table as flat arrays, person by person and day by day, so that a history is a slice."""
+"""The event table as flat arrays, person by person and day by day, so that a history is a slice.
 
+An event takes 11 bytes. Whatever needs more for each event works through `Records.parts`, a few people at a time.
+"""
+
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 YEAR = 365.25
 DEMOGRAPHICS = ("sex", "race", "ethnicity")
 LONGEST_PAUSE_IN_A_STAY = 30  # days; a visit id that comes back later than this starts a new visit
 MICROSECONDS_A_DAY = 86_400_000_000
+PERSONAL = ("birth", "death", *DEMOGRAPHICS)
+PER_EVENT = ("day", "item", "value", "starts_visit")
+PART_SIZE = 250_000  # events worked on at once
+WINDOW_SIZE = 40  # what a window adds to that
 
 
 def parse_day(date: Any, *, dated: bool) -> int:
@@ -47,13 +54,27 @@ def expand(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]
     """Lay the slices `start[i]:stop[i]` end to end. Returns each element's slice number and its index."""
     sizes = stop - start
     owner = np.repeat(np.arange(len(sizes)), sizes)
-    return owner, np.arange(len(owner)) + (start - np.cumsum(sizes) + sizes)[owner]
+    return owner, np.arange(len(owner)) + np.repeat(start - np.cumsum(sizes) + sizes, sizes)
 
 
 def chunks(costs: np.ndarray, budget: int) -> Iterator[slice]:
     """Consecutive slices whose costs add up to about `budget`."""
     edges = [*np.flatnonzero(run_starts(np.cumsum(costs) // budget)), len(costs)]
     return map(slice, edges[:-1], edges[1:])
+
+
+class Pile:
+    """Named columns of numbers that grow at their ends. Joining a list of arrays would hold everything twice."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[str, np.dtype], bytearray] = defaultdict(bytearray)
+
+    def add(self, **columns: np.ndarray) -> None:
+        for name, column in columns.items():
+            self.buffers[name, column.dtype] += np.ascontiguousarray(column).data
+
+    def columns(self) -> dict[str, Any]:
+        return {name: np.frombuffer(buffer, dtype) for (name, dtype), buffer in self.buffers.items()}
 
 
 @dataclass
@@ -90,8 +111,8 @@ class Records:
     sex: np.ndarray  # "" where unknown
     race: np.ndarray
     ethnicity: np.ndarray
-    person: np.ndarray  # [events], like the rest
-    day: np.ndarray
+    bounds: np.ndarray  # [people + 1]: where each person's events start, and where the last one's stop
+    day: np.ndarray  # [events], like the rest
     item: np.ndarray
     value: np.ndarray
     starts_visit: np.ndarray
@@ -99,37 +120,39 @@ class Records:
     @classmethod
     def from_events(cls, events: pa.Table | pd.DataFrame) -> "Records":
         table = pa.Table.from_pandas(events, preserve_index=False) if isinstance(events, pd.DataFrame) else events
-        person, subject_id = pd.factorize(table["subject_id"].to_numpy(), sort=True)
+        subject = table["subject_id"].to_numpy()
+        runs = np.flatnonzero(run_starts(subject))
+        subject_id, person = np.unique(subject[runs], return_inverse=True)
+        person = person.repeat(np.diff(runs, append=len(subject)))
         item, items = _distinct_items(table)
         time = table["time"].cast(pa.timestamp("us")).cast(pa.int64())
         timed = time.is_valid().to_numpy()
-        day = time.fill_null(0).to_numpy() // MICROSECONDS_A_DAY
+        day = (time.fill_null(0).to_numpy() // MICROSECONDS_A_DAY).astype(np.int32)
 
-        personal = ("birth", "death", *DEMOGRAPHICS)
-        kind = np.array([personal.index(k) if k in personal else -1 for _, _, k in items], dtype=np.int8)[item]
+        kind = np.array([PERSONAL.index(k) if k in PERSONAL else -1 for _, _, k in items], dtype=np.int8)[item]
         facts: dict[str, np.ndarray] = {}
         for name in ("birth", "death"):
-            rows = np.flatnonzero((kind == personal.index(name)) & timed)
+            rows = np.flatnonzero((kind == PERSONAL.index(name)) & timed)
             facts[name] = np.full(len(subject_id), np.nan)
             np.fmin.at(facts[name], person[rows], day[rows])
         answers = np.array([code.partition("//")[2] for code, _, _ in items], dtype=object)
         for name in DEMOGRAPHICS:
-            rows = np.flatnonzero(kind == personal.index(name))
+            rows = np.flatnonzero(kind == PERSONAL.index(name))
             facts[name] = np.full(len(subject_id), "", dtype=object)
             np.maximum.at(facts[name], person[rows], answers[item[rows]])  # of two answers, one that ignores row order
 
         rows = np.flatnonzero((kind < 0) & timed)
-        rows = rows[np.argsort(timeline_key(person[rows], day[rows]), kind="stable")]
-        person, day = person[rows].astype(np.int32), day[rows].astype(np.int32)
-        visit = table["visit_id"].cast(pa.int64()).take(rows)
+        rows = rows[np.argsort(timeline_key(person, day)[rows], kind="stable")]
+        person, day, visit = person[rows], day[rows], table["visit_id"].cast(pa.int64())
+        known = visit.is_valid().to_numpy()[rows]
         return cls(
             items=items,
             subject_id=subject_id,
-            person=person,
+            bounds=np.searchsorted(person, np.arange(len(subject_id) + 1)),
             day=day,
             item=item[rows].astype(np.int32),
             value=table["numeric_value"].cast(pa.float32()).to_numpy()[rows],
-            starts_visit=_visit_starts(person, day, visit.fill_null(0).to_numpy(), visit.is_valid().to_numpy()),
+            starts_visit=_visit_starts(person, day, visit.fill_null(0).to_numpy()[rows], known),
             **facts,
         )
 
@@ -137,36 +160,76 @@ class Records:
     def from_shards(cls, shards: Iterable[pa.Table]) -> "Records":
         """Join shards that each hold whole people, with one shard's strings in memory at a time."""
         items: dict[tuple[str, str, str], int] = {}
-        parts, people = [], 0
+        people, events = defaultdict(list), Pile()
         for part in map(cls.from_events, shards):
             part.item = np.array([items.setdefault(i, len(items)) for i in part.items], dtype=np.int32)[part.item]
-            part.person += people
-            people += len(part)
-            parts.append(part)
-        arrays = {f.name: np.concatenate([getattr(part, f.name) for part in parts]) for f in fields(cls)[1:]}
-        return cls(items=list(items), **arrays)
+            events.add(sizes=np.diff(part.bounds), **{name: getattr(part, name) for name in PER_EVENT})
+            for name in ("subject_id", *PERSONAL):
+                people[name].append(getattr(part, name))
+        arrays = events.columns() | {name: np.concatenate(parts) for name, parts in people.items()}
+        if len(items) <= np.iinfo(np.uint16).max:
+            arrays["item"] = arrays["item"].astype(np.uint16)
+        return cls(items=list(items), bounds=np.append(0, np.cumsum(arrays.pop("sizes"))), **arrays)
 
     def __len__(self) -> int:
         return len(self.subject_id)
 
     @cached_property
+    def person(self) -> np.ndarray:
+        """[events]. Like `keys`, it is meant for a part, and would double the memory of a whole source."""
+        return np.arange(len(self), dtype=np.int32).repeat(np.diff(self.bounds))
+
+    @cached_property
     def keys(self) -> np.ndarray:
         return timeline_key(self.person, self.day)
 
-    def span(self, events: Any = slice(None)) -> tuple[np.ndarray, np.ndarray]:
-        """Each person's first and last day among the chosen events; NaN for someone with none."""
-        person, day = self.person[events], self.day[events]
+    def take(self, people: np.ndarray, stop: np.ndarray | None = None) -> "Records":
+        """These people alone. With `stop`, each one's events end before that index."""
+        start, stop = self.bounds[people], self.bounds[people + 1] if stop is None else stop
+        together = len(people) and (start[1:] == stop[:-1]).all()
+        rows = slice(start[0], stop[-1]) if together else expand(start, stop)[1]
+        columns = {name: getattr(self, name)[people] for name in ("subject_id", *PERSONAL)}
+        columns |= {name: getattr(self, name)[rows] for name in PER_EVENT}
+        return Records(items=self.items, bounds=np.append(0, np.cumsum(stop - start)), **columns)
+
+    def split(self) -> Iterator["Records"]:
+        """Everyone, in order, a few people at a time."""
+        return (self.take(np.arange(some.start, some.stop)) for some in chunks(np.diff(self.bounds), PART_SIZE))
+
+    def parts(self, windows: Windows) -> Iterator[tuple[np.ndarray, "Records", Windows]]:
+        """A few people at a time: their rows of `windows`, their records, and those windows as they are numbered there.
+
+        There is one part even for no windows, so that what is made of the parts has its shape.
+        """
+        order = np.argsort(windows.person, kind="stable")
+        people, counts = np.unique(windows.person, return_counts=True)
+        edges = np.append(0, np.cumsum(counts))
+        costs = self.bounds[people + 1] - self.bounds[people] + WINDOW_SIZE * counts
+        for some in chunks(costs, PART_SIZE) if len(windows) else [slice(0, 0)]:
+            rows = order[edges[some.start] : edges[some.stop]]
+            person = np.arange(len(people[some])).repeat(counts[some])
+            yield rows, self.take(people[some]), replace(windows[rows], person=person)
+
+    def histories(self, windows: Windows) -> Iterator[tuple[np.ndarray, "Records", Windows]]:
+        """`parts`, without the events that none of the windows sees."""
+        for rows, part, own in self.parts(windows):
+            stop = part.bounds[:-1].copy()
+            np.maximum.at(stop, own.person, own.slices(part.keys)[1])
+            yield rows, part.take(np.arange(len(part)), stop), own
+
+    def span(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each person's first and last day; NaN for someone with no event."""
         first, last = np.full((2, len(self)), np.nan)
-        starts = run_starts(person)
-        first[person[starts]] = day[starts]
-        last[person[starts]] = day[np.roll(starts, -1)]
+        people = np.flatnonzero(np.diff(self.bounds))
+        first[people], last[people] = self.day[self.bounds[people]], self.day[self.bounds[people + 1] - 1]
         return first, last
 
-    def index_among(self, codes: list[str]) -> np.ndarray:
-        """For each event with a value, its code's place in `codes`; -1 for the others."""
-        place = {code: index for index, code in enumerate(codes)}
-        index = np.array([place.get(code, -1) for code, _, _ in self.items], dtype=np.int16)[self.item]
-        return np.where(np.isnan(self.value), np.int16(-1), index)
+    def last_day(self, events: np.ndarray) -> np.ndarray:
+        """Each person's last day among the chosen events; NaN for someone with none."""
+        person, last = self.person[events], np.full(len(self), np.nan)
+        ends = np.roll(run_starts(person), -1)
+        last[person[ends]] = self.day[events][ends]
+        return last
 
     def age(self, windows: Windows) -> np.ndarray:
         return (windows.cutoff - self.birth[windows.person]) / YEAR
@@ -174,12 +237,15 @@ class Records:
 
 def _distinct_items(table: pa.Table) -> tuple[np.ndarray, list[tuple[str, str, str]]]:
     combined, names = np.zeros(len(table), dtype=np.int64), []
-    for column in ("code", "unit", "kind"):
-        encoded = pc.dictionary_encode(table[column].cast(pa.large_string()).fill_null("").combine_chunks())
-        names.append(encoded.dictionary.to_pylist())
-        combined = combined * len(names[-1]) + encoded.indices.to_numpy()
+    for name in ("code", "unit", "kind"):
+        column = table[name] if pa.types.is_dictionary(table[name].type) else table[name].cast(pa.large_string())
+        encoded = column.combine_chunks().dictionary_encode()
+        words = [word or "" for word in encoded.dictionary.to_pylist()]
+        names.append(words if "" in words else [*words, ""])
+        combined *= len(names[-1])
+        combined += encoded.indices.fill_null(names[-1].index("")).to_numpy()
     item, distinct = pd.factorize(combined)
-    parts = np.unravel_index(distinct, [max(len(n), 1) for n in names])
+    parts = np.unravel_index(distinct, [len(words) for words in names])
     return item, [(names[0][c], names[1][u], names[2][k]) for c, u, k in zip(*parts, strict=True)]
 
 

@@ -33,7 +33,7 @@ def summarise_series(
     np.maximum.at(newest, cell, np.arange(len(cell)))
     last, since = np.append(score, 0)[newest], np.append(ago, 0)[newest]
     behind = ago - since[cell]
-    quick, slow = 0.5**behind, 0.5 ** (behind / 4)  # half-lives of one and four years
+    quick, slow = np.exp2(-behind), np.exp2(behind / -4)  # half-lives of one and four years
     weight = total(slow)
     mean, lasting = total(score) / divisor, total(slow * score) / np.maximum(weight, 1)
     centred = (total(behind) / divisor)[cell] - behind
@@ -43,7 +43,7 @@ def summarise_series(
         "recent": total(quick * score) / np.maximum(total(quick), 1),
         "lasting": lasting,
         "shrunk": lasting * weight / (weight + 1),
-        "fresh": lasting * 0.5 ** (since / 4),
+        "fresh": lasting * np.exp2(since / -4),
         "robust": total(slow * np.arcsinh(score)) / np.maximum(weight, 1),
         "slope": 3 * total(centred * score) / (total(centred**2) + 4),  # over three years, damped when they are close
         "spread": np.sqrt(total((score - mean[cell]) ** 2) / (count + 1)),

@@ -2,9 +2,11 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .records_ehrbert import YEAR, Records, Windows, expand, first_of_run, run_starts, timeline_key
 
@@ -49,9 +51,12 @@ class Readings:
     visit: np.ndarray
 
     def __getitem__(self, rows: Any) -> "Readings":
+        rows = (
+            np.flatnonzero(rows) if getattr(rows, "dtype", None) == np.bool_ else rows
+        )  # a mask is slower, five times over
         return Readings(self.person[rows], self.day[rows], self.concept[rows], self.value[rows], self.visit[rows])
 
-    @property
+    @cached_property
     def keys(self) -> np.ndarray:
         return timeline_key(self.person, self.day)
 
@@ -66,7 +71,8 @@ class Concepts:
         self.mean, self.std = np.zeros(len(self.names)), np.ones(len(self.names))
         self.is_target = np.zeros(len(self.names), dtype=bool)
         self.edges = np.full((len(self.names), 9), np.inf, dtype=np.float32)
-        self.tokens = np.zeros((len(self.names), 10), dtype=np.int64)
+        self.tokens = np.zeros((len(self.names), 10), dtype=np.int32)
+        self._lookup: tuple[Any, np.ndarray, np.ndarray] = (None, np.empty(0), np.empty(0))
         for number, entry in enumerate(measurements):
             for code in (entry["code"], *entry["aliases"]):
                 self.index[code, entry["unit"]] = [number]
@@ -84,21 +90,34 @@ class Concepts:
         keys = [(code, unit if kind == "measurement" else None) for code, unit, kind in records.items]
         return [self.index.get((code, unit)) or self.index.get((digest(code), unit), []) for code, unit in keys]
 
+    def lookup(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
+        """`of_items` end to end, and each item's bounds there. It is kept, since the parts of a source share items."""
+        items, concepts, bounds = self._lookup
+        if items is not records.items:
+            found = self.of_items(records)
+            concepts = np.array([number for numbers in found for number in numbers], dtype=np.int32)
+            bounds = np.cumsum([0, *map(len, found)])
+            self._lookup = records.items, concepts, bounds
+        return concepts, bounds
+
     def read(self, records: Records) -> Readings:
-        found = self.of_items(records)
-        bounds = np.cumsum([0, *map(len, found)])
-        event, index = expand(bounds[records.item], bounds[records.item + 1])
-        concept = np.array([number for numbers in found for number in numbers], dtype=np.int64)[index]
+        concepts, bounds = self.lookup(records)
+        event, index = expand(bounds[:-1].take(records.item), bounds[1:].take(records.item))
+        concept = concepts[index]
         value = np.where(concept < self.num_measurements, records.value[event], 0)
-        day_number = np.cumsum(run_starts(records.keys))[event]
+        key = np.cumsum(run_starts(records.person, records.day))[event] * len(self.names) + concept
         order = np.flatnonzero(~np.isnan(value))
-        order = order[np.argsort((day_number * len(self.names) + concept)[order], kind="stable")]
-        starts = run_starts(day_number[order], concept[order])
-        group, first = np.cumsum(starts) - 1, order[starts]
-        means = (np.bincount(group, value[order]) / np.bincount(group)).astype(np.float32)
-        event = event[first]
+        order = order[np.argsort(key[order], kind="stable")]
+        starts = np.flatnonzero(run_starts(key[order]))
+        means = np.add.reduceat(value[order], starts, dtype=np.float64) / np.diff(starts, append=len(order))
+        first = order[starts]
+        event, visit = event[first], np.cumsum(records.starts_visit, dtype=np.int32)
         return Readings(
-            records.person[event], records.day[event], concept[first], means, np.cumsum(records.starts_visit)[event]
+            records.person[event],
+            records.day[event],
+            concept[first].astype(np.int64),
+            means.astype(np.float32),
+            visit[event],
         )
 
     def standardise(self, readings: Readings) -> np.ndarray:
@@ -111,63 +130,75 @@ def thin_stays(readings: Readings, is_target: np.ndarray) -> np.ndarray:
     apart = np.diff(readings.day, prepend=readings.day[:1]) > 1
     starts = run_starts(readings.person) | (run_starts(readings.visit) & apart)
     block = np.cumsum(starts | run_starts((readings.day - readings.day[first_of_run(starts)]) // STAY_DAYS))
-    rows = np.sort(np.unique(block * len(is_target) + readings.concept, return_index=True)[1])
+    key = block * len(is_target) + readings.concept
+    order = np.argsort(key, kind="stable")
+    is_first = np.empty(len(key), dtype=bool)
+    is_first[order] = run_starts(key[order])
+    rows = np.flatnonzero(is_first)
     place = np.arange(len(rows)) - first_of_run(run_starts(block[rows]))
     return rows[(place < STAY_TOKENS) | is_target[readings.concept[rows]]]
 
 
+@dataclass
 class Sequences:
-    """All tokens of all people in one stream, each visit led by [SEP]. A window is a slice of it."""
+    """The tokens of many people in one stream, each visit led by [SEP]. A window is a slice of it."""
 
-    def __init__(
-        self, readings: Readings, concepts: Concepts, birth: np.ndarray, windows: Windows, max_tokens: int
-    ) -> None:
-        kept = thin_stays(readings, concepts.is_target)
-        readings = readings[kept]
-        decile = np.zeros(len(kept), dtype=np.int64)
-        for edges in concepts.edges.T:
-            decile += readings.value >= edges[readings.concept]
+    token: np.ndarray  # [stream], like the next two. It ends in padding, so that any row of a batch lies inside it
+    value: np.ndarray
+    day: np.ndarray  # a [SEP] closes the visit before it, and takes that visit's day
+    start: np.ndarray  # [windows], like the rest
+    stop: np.ndarray
+    cutoff: np.ndarray
+    birth: np.ndarray
+
+    @classmethod
+    def from_readings(
+        cls, readings: Readings, concepts: Concepts, birth: np.ndarray, windows: Windows, max_tokens: int
+    ) -> "Sequences":
+        readings = readings[thin_stays(readings, concepts.is_target)]
+        measured = np.flatnonzero(readings.concept < concepts.num_measurements)
+        values, concept = readings.value[measured], readings.concept[measured]
+        decile = np.zeros(len(readings.day), dtype=np.int8)
+        decile[measured] = sum((values >= edges.take(concept)).view(np.int8) for edges in concepts.edges.T)
         starts = run_starts(readings.visit)
-        source = np.repeat(np.arange(len(kept)), 1 + starts)
-        separators = np.flatnonzero(starts) + np.arange(starts.sum())
+        place = np.arange(len(starts)) + np.cumsum(starts)
+        separators = place[starts] - 1
+        size = len(place) + len(separators)
 
-        # One spare element at the end lets padding, and an empty stream, be indexed.
         def stream(column: np.ndarray, dtype: type) -> np.ndarray:
-            return np.append(column.astype(dtype)[source], dtype(0))
+            filled = np.zeros(size + max_tokens + 1, dtype)
+            filled[place] = column
+            return filled
 
-        self.token = stream(concepts.tokens[readings.concept, decile], np.int32)
-        self.value = stream(concepts.standardise(readings), np.float32)
-        self.day = stream(readings.day, np.int32)
-        self.reading = stream(kept, np.int32)
-        self.token[separators], self.value[separators], self.reading[separators] = SEP, 0, -1
+        token = stream(concepts.tokens.take(readings.concept * concepts.tokens.shape[1] + decile), np.int32)
+        value, day = stream(concepts.standardise(readings), np.float32), stream(readings.day, np.int32)
+        token[separators], day[separators] = SEP, day[separators - 1]
 
-        start, self.stop = windows.slices(readings.keys[source])
-        earliest = np.maximum(start, self.stop - (max_tokens - 1))
-        self.start = np.minimum(np.append(separators, len(source))[np.searchsorted(separators, earliest)], self.stop)
-        self.lengths = np.maximum(self.stop - self.start, 1) + 1
-        self.cutoff, self.birth = windows.cutoff, birth[windows.person]
+        first, stop = (np.append(0, place + 1)[edge] for edge in windows.slices(readings.keys))
+        earliest = np.maximum(first, stop - (max_tokens - 1))
+        start = np.minimum(np.append(separators, size)[np.searchsorted(separators, earliest)], stop)
+        return cls(token, value, day, start, stop, windows.cutoff, birth[windows.person])
 
-    def positions(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Where each place of a padded batch reads the stream, and whether it holds a code or [SEP] from there."""
-        index = self.start[rows, None] + np.arange(self.lengths[rows].max())
-        inside = index < self.stop[rows, None]
-        inside[:, 0] = False  # [CLS] stands in for the first [SEP]
-        return np.minimum(index, np.maximum(self.stop[rows, None] - 1, 0)), inside
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.maximum(self.stop - self.start, 1) + 1
 
     def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
-        index, inside = self.positions(rows)
-        lengths, cutoff = self.lengths[rows], self.cutoff[rows, None]
-        input_ids = np.where(inside, self.token[index], PAD).astype(np.int64)
-        input_ids[:, 0], input_ids[np.arange(len(rows)), lengths - 1] = CLS, END
-        day = np.where(inside, self.day[index], cutoff)
-        # A [SEP] closes the visit before it, and takes that visit's number and day.
-        closes = input_ids == SEP
-        day[:, 1:] = np.where(closes[:, 1:], day[:, :-1], day[:, 1:])
+        start, lengths, cutoff = self.start[rows], self.lengths[rows], self.cutoff[rows, None].astype(np.int32)
+        places = np.arange(lengths.max())
+        token, value, day = (sliding_window_view(s, len(places))[start] for s in (self.token, self.value, self.day))
+        outside = places >= lengths[:, None] - 1
+        outside[:, 0] = True  # [CLS] stands in for the first [SEP]
+        for column, filler in ((token, PAD), (value, 0), (day, cutoff)):
+            np.copyto(column, filler, where=outside)
+        token[:, 0], token[np.arange(len(rows)), lengths - 1] = CLS, END
+        closes = token == SEP
+        quarters = np.fmax((day - self.birth[rows, None]) * 4 / YEAR, 0)  # 0 for an unknown age too
         return {
-            "input_ids": input_ids,
-            "attention_mask": (input_ids != PAD).astype(np.int64),
-            "age_ids": np.rint(np.nan_to_num((day - self.birth[rows, None]) * 4 / YEAR)).clip(0).astype(np.int64),
+            "input_ids": token.astype(np.int64),
+            "attention_mask": (token != PAD).astype(np.int64),
+            "age_ids": np.rint(quarters).astype(np.int64),
             "visit_ids": np.cumsum(closes, axis=1) - closes,
-            "values": np.where(inside, self.value[index], np.float32(0)),
-            "times": ((cutoff - day) / YEAR).astype(np.float32),
+            "values": value,
+            "times": (cutoff - day).astype(np.float32) / np.float32(YEAR),
         }

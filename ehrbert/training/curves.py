@@ -1,5 +1,7 @@
 """Fit the small networks that bend each target's linear forecast, from that target's own history alone."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -24,14 +26,18 @@ def own_columns(processor: EHRBertProcessor) -> np.ndarray:
 
 
 @torch.enable_grad()
-def fit_curves(curves: EHRBertCurves, scores: torch.Tensor, residual: torch.Tensor, weights: torch.Tensor) -> None:
-    """`scores` are standardised summaries. A step takes a millisecond, so `Trainer` would be most of the cost."""
+def fit_curves(
+    curves: EHRBertCurves, examples: Callable[[np.ndarray], tuple[torch.Tensor, torch.Tensor]], weights: torch.Tensor
+) -> None:
+    """`examples` gives rows' standardised summaries and residuals. A step is too short to be worth a `Trainer`."""
     groups = [{"params": [layer.weight for layer in curves.layers]}]
     groups.append({"params": [layer.bias for layer in curves.layers], "weight_decay": 0})  # type: ignore[dict-item]
     optimiser = torch.optim.AdamW(groups, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, STEPS)
     for rows in torch.multinomial(weights, STEPS * BATCH, replacement=True).view(STEPS, BATCH):
-        masked_mse(curves(scores[rows]), residual[rows]).backward()
+        with torch.no_grad():
+            scores, residual = examples(rows.numpy())
+        masked_mse(curves(scores), residual).backward()
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()

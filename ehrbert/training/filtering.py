@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from ehrbert.model.filter_ehrbert import NUM_MEAN_TERMS, Cells, Filter
+from ehrbert.model.filter_ehrbert import FADED, JITTER, NUM_BINS, NUM_MEAN_TERMS, Cells, Filter
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.model.records_ehrbert import Records, Windows, expand
-from ehrbert.model.tokens_ehrbert import Readings
 
 LASTING_YEARS = (50.0, 4.0, 0.2)
 SHARES = (0.5, 0.2, 0.1)  # of the variance at the start; the rest is noise
@@ -18,7 +17,6 @@ STEPS, BATCH, MAX_WINDOWS = 400, 128, 40_000
 def fit_filter(
     processor: EHRBertProcessor,
     records: Records,
-    readings: Readings,
     windows: Windows,
     labels: np.ndarray,
     seed: int,
@@ -28,9 +26,7 @@ def fit_filter(
     rng, targets = np.random.default_rng(seed), labels.shape[1]
     chosen = rng.permutation(len(windows))[:MAX_WINDOWS]
     windows, labels = windows[chosen], labels[chosen]
-    readings = readings[processor.concepts.is_target[readings.concept]]
-    window, row = expand(*windows.slices(readings.keys))
-    history = processor.cells(readings, windows, row, window)
+    history = _histories(processor, records, windows)
     person = torch.from_numpy(processor.filter_covariates(records, windows))
     scores = torch.from_numpy(processor.filter_scores(labels, np.arange(targets))).float()
     time = processor.label_time(windows.years)[:, None].expand_as(scores)
@@ -62,7 +58,7 @@ def fit_filter(
             10 * (process.loadings - start).square().sum() + 10 * (process.mean_weights - curves)[:, 1:].square().sum()
         )
         loss = (
-            _surprise(process, history.take(rows), Cells(*(c[rows] for c in vars(future).values())), person[rows])
+            likelihood_loss(process, history.take(rows), Cells(*(c[rows] for c in vars(future).values())), person[rows])
             + prior / people
         )
         optimiser.zero_grad()
@@ -72,9 +68,43 @@ def fit_filter(
     return {name: tensor.detach().double().round(decimals=5).tolist() for name, tensor in vars(process).items()}
 
 
-def _surprise(process: Filter, history: Cells, future: Cells, person: torch.Tensor) -> torch.Tensor:
-    """Negative log-likelihood of a window's history and labels."""
+def _histories(processor: EHRBertProcessor, records: Records, windows: Windows) -> Cells:
+    shape = len(windows), len(processor.targets) * NUM_BINS
+    cells = Cells(torch.zeros(shape, dtype=torch.long), *torch.zeros(3, *shape))
+    for rows, part, own in records.histories(windows):
+        readings = processor.concepts.read(part)
+        window, row = expand(*own.slices(readings.keys))
+        for name, column in vars(processor.cells(readings, own, row, window)).items():
+            getattr(cells, name)[rows, : column.shape[1]] = column
+    return cells
+
+
+def likelihood_loss(process: Filter, history: Cells, future: Cells, person: torch.Tensor) -> torch.Tensor:
+    """A loss with the gradient of the negative log-likelihood of these windows' histories and labels.
+
+    The likelihood's slope in the covariance K is (K^-1 - aa') / 2, where a = K^-1 residual. Taking it from there costs
+    much less than going back through the factorisation.
+    """
     cells = Cells(*(torch.cat(pair, 1) for pair in zip(vars(history).values(), vars(future).values(), strict=True)))
-    noise = torch.cat([process.noise(history), process.log_label_noise.exp()[future.target]], 1)
-    factor, scores = process.whiten(cells, noise, person)
-    return (factor.diagonal(dim1=1, dim2=2).log().sum() + scores.square().sum() / 2) / len(person)
+    noise = torch.cat([process.noise(history), process.log_label_noise.exp()[future.target] + JITTER], 1)
+    real = cells.count > 0
+    residual = (cells.value - process.mean(cells.target, cells.time, person)) * real
+    parts, rates = process.loadings @ process.loadings.mT, (-process.log_years).exp()
+    with torch.no_grad():
+        marks = torch.nn.functional.one_hot(cells.target, parts.shape[1]).float() * real[..., None]
+        lag = (cells.time[:, :, None] - cells.time[:, None]).abs_()
+        fadings = [(lag * -rate).clamp_(min=FADED).exp_() for rate in rates]
+        terms = [(marks @ part @ marks.mT).mul_(fading) for part, fading in zip(parts, fadings, strict=True)]
+        factor = torch.linalg.cholesky(sum(terms, torch.diag_embed(torch.where(real, noise, 1))))
+        root = torch.linalg.solve_triangular(factor, torch.eye(lag.shape[1]), upper=False)
+        inverse = root.mT @ root
+        pull = inverse @ residual[..., None]
+        slope = inverse.addcmul_(pull, pull.mT, value=-1).div_(2)
+        by_part = torch.stack(
+            [marks.flatten(0, 1).T @ (fading.mul_(slope) @ marks).flatten(0, 1) for fading in fadings]
+        )
+        lag *= slope
+        by_rate = -torch.stack([term.mul_(lag).sum() for term in terms])
+        by_noise = slope.diagonal(dim1=1, dim2=2) * real
+    pairs = ((parts, by_part), (rates, by_rate), (noise, by_noise), (residual, pull[..., 0]))
+    return torch.stack([(value * gradient).sum() for value, gradient in pairs]).sum() / len(person)

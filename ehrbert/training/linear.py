@@ -1,18 +1,30 @@
 """The linear forecast that the network starts from: the filter's forecast, plus a ridge regression on the summaries."""
 
 import numpy as np
-import torch
+from scipy.linalg import blas, lapack
+from scipy.special import softmax
 
 FOLDS = 4
-PENALTIES = torch.logspace(0.5, 6.5, 19, dtype=torch.float64)
+PENALTIES = np.logspace(0.5, 6.5, 19)
 FAVOURS = (2.0, 8.0)  # how much larger the weights on a target's own history may be
 FILTER_COLUMNS = 3  # for each target, ahead of the other summaries
 MIN_SCALE = 0.3  # a rare code is not blown up to unit variance
+ROWS_AT_ONCE = 2_000
 TOLERANCE = 4  # settings whose error is within about this many labels' worth of the best share in the average
 
 
-def column_scales(summaries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return summaries.mean(axis=0), np.maximum(summaries.std(axis=0), MIN_SCALE)
+def blocks(rows: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(rows, len(rows) // ROWS_AT_ONCE + 1)
+
+
+def column_scales(summaries: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The centre and the scale of each column, over `rows`."""
+    mean, square = np.zeros((2, summaries.shape[1]))
+    for some in blocks(rows):
+        block = summaries[some].astype(np.float64)
+        mean += block.sum(axis=0) / len(rows)
+        square += np.einsum("ij,ij->j", block, block) / len(rows)
+    return mean.astype(np.float32), np.sqrt(np.maximum(square - mean**2, MIN_SCALE**2)).astype(np.float32)
 
 
 def fit_linear(
@@ -20,45 +32,67 @@ def fit_linear(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Weights [targets, width] and biases, from windows of weight above 0. `own` holds each target's columns."""
     targets, width = labels.shape[1], summaries.shape[1]
-    centre, scale = column_scales(summaries[weights > 0][:: len(weights) // 20_000 + 1])
+    centre, scale = column_scales(summaries, np.flatnonzero(weights > 0)[:: len(weights) // 20_000 + 1])
     weight, bias = np.zeros((targets, width)), np.zeros(targets)
     for target in range(targets):
-        moments = torch.zeros(FOLDS, width + 2, width + 2, dtype=torch.float64)
+        labelled = np.flatnonzero(~np.isnan(labels[:, target]) & (weights > 0))
+        moments = [np.zeros((width + 2, width + 2), order="F") for _ in range(FOLDS)]
         for fold in range(FOLDS):
-            chosen = np.flatnonzero(~np.isnan(labels[:, target]) & (weights > 0) & (person % FOLDS == fold))
-            for rows in np.array_split(chosen, len(chosen) // 2_000 + 1):
-                residual = labels[rows, target] - summaries[rows, target]
-                block = np.column_stack([(summaries[rows] - centre) / scale, np.ones_like(residual), residual])
-                weighted = torch.from_numpy(block * np.sqrt(weights[rows, None]))
-                moments[fold] += weighted.T @ weighted
-        solution = _ridge(moments, torch.from_numpy(np.isin(np.arange(width), own[target]))).numpy()
+            for rows in filter(len, blocks(labelled[person[labelled] % FOLDS == fold])):
+                own_rows, block = (
+                    summaries[rows].astype(np.float32, copy=False),
+                    np.ones((len(rows), width + 2), np.float32),
+                )
+                block[:, -1] = labels[rows, target] - own_rows[:, target]
+                np.divide(np.subtract(own_rows, centre, out=own_rows), scale, out=block[:, :width])
+                block *= np.sqrt(weights[rows, None])
+                moments[fold] = blas.dsyrk(1, block.T, beta=1, c=moments[fold], lower=True, overwrite_c=True)
+        solution = _ridge(moments, np.isin(np.arange(width), own[target]))
         weight[target] = solution[:-1] / scale
         bias[target] = solution[-1] - weight[target] @ centre
         weight[target, target] += 1
     return weight, bias
 
 
-def _ridge(moments: torch.Tensor, own: torch.Tensor) -> torch.Tensor:
-    """Weights for [summaries, 1], from each fold's second moments of [summaries, 1, residual].
+def _ridge(moments: list[np.ndarray], own: np.ndarray) -> np.ndarray:
+    """Weights for [summaries, 1], from the lower half of each fold's second moments of [summaries, 1, residual].
 
     Averaging the settings that do about as well as the best is steadier than choosing one of them.
     """
 
-    def solve(total: torch.Tensor) -> torch.Tensor:
+    def solve(total: np.ndarray) -> np.ndarray:
         solutions = []
         for favour in FAVOURS:
-            freedom = torch.cat([torch.where(own, favour, 1.0), torch.tensor([30.0])]).double()
-            values, vectors = torch.linalg.eigh(total[:-1, :-1] * freedom * freedom[:, None])
-            projected = vectors.T @ (total[:-1, -1] * freedom)
-            solutions.append(freedom[:, None] * (vectors @ (projected[:, None] / (values[:, None] + PENALTIES))))
-        return torch.cat(solutions, dim=1)  # [width + 1, settings]
+            freedom = np.append(np.where(own, favour, 1.0), 30.0)[:, None]
+            solutions.append(
+                freedom * solve_penalised(total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom)
+            )
+        return np.hstack(solutions)  # [width + 1, settings]
 
-    total, errors = moments.sum(0), torch.zeros(len(FAVOURS) * len(PENALTIES), dtype=torch.float64)
+    total, errors = sum(moments[1:], moments[0]), np.zeros(len(FAVOURS) * len(PENALTIES))
     for held_out in moments:
-        solutions = torch.cat([solve(total - held_out), -torch.ones(1, len(errors))])
-        errors += (solutions * (held_out @ solutions)).sum(0)
-    one_label = errors.min().clamp(min=1e-9) / total[-2, -2]
-    return solve(total) @ (-errors / (TOLERANCE * one_label)).softmax(0)
+        solutions = np.vstack([solve(total - held_out), -np.ones(len(errors))])
+        errors += (solutions * blas.dsymm(1, held_out, solutions, lower=True)).sum(axis=0)
+    one_label = max(errors.min(), 1e-9) / total[-2, -2]
+    return (solve(total) * softmax(-errors / (TOLERANCE * one_label))).sum(axis=1)
+
+
+def solve_penalised(gram: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """[size, PENALTIES]: x such that (gram + penalty) x = wanted [size, 1]. It reads the lower half of `gram`.
+
+    One rotation to tridiagonal form serves every penalty, in a quarter of the time of an eigendecomposition.
+    """
+    work = 64 * len(gram)
+    reflectors, diagonal, beside, scales, _ = lapack.dsytrd(gram, lower=True, lwork=work)
+    reflectors = np.asfortranarray(reflectors[1:, :-1])
+
+    def rotate(columns: np.ndarray, direction: str) -> np.ndarray:
+        return np.vstack([columns[:1], lapack.dormqr("L", direction, reflectors, scales, columns[1:], work)[0]])
+
+    rotated = rotate(wanted, "T")
+    return rotate(
+        np.hstack([lapack.dgtsv(beside, diagonal + penalty, beside, rotated)[3] for penalty in PENALTIES]), "N"
+    )
 
 
 def trust_in_correction(

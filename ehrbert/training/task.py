@@ -21,7 +21,7 @@ from ehrbert.training.calibration import balance, conformal_quantiles, fit_sprea
 from ehrbert.training.collators import MaskingCollator, RegressionCollator, window_dataset
 from ehrbert.training.curves import fit_curves, own_columns
 from ehrbert.training.filtering import fit_filter
-from ehrbert.training.linear import FILTER_COLUMNS, column_scales, fit_linear, trust_in_correction
+from ehrbert.training.linear import FILTER_COLUMNS, blocks, column_scales, fit_linear, trust_in_correction
 from ehrbert.training.presets import Recipe, Stage
 from ehrbert.training.transfer import Start
 from ehrbert.training.vocabulary import MIN_LABELS, fit_processor
@@ -96,20 +96,26 @@ class Task:
 
     def _fit_start(self, head: Any, train: np.ndarray) -> None:
         """Fit and freeze all that the correction is added to, and start the correction at 0."""
-        summaries, curves = self.encoded.columns["summaries"], head.curves
-        head.centre[:], head.scale[:] = map(torch.from_numpy, column_scales(summaries[train]))
+        curves = head.curves
+        head.centre[:], head.scale[:] = map(
+            torch.from_numpy, column_scales(self.encoded.columns["summaries"], np.flatnonzero(train))
+        )
         head.output.weight.zero_()
         head.linear.requires_grad_(False)
         self._fit_linear(head.linear, train)
 
         curves.columns[:] = torch.from_numpy(own_columns(self.processor))
         curves.layers[-1].weight.zero_()
-        scores = head.standardise(torch.from_numpy(summaries))
-        residual = torch.from_numpy(self.labels) - head.linear(torch.from_numpy(summaries))
-        fit_curves(curves, scores, residual, torch.from_numpy(self.weights * train))
+
+        def scores_and_residual(rows: np.ndarray) -> tuple[torch.Tensor, torch.Tensor]:
+            summaries = torch.from_numpy(self.encoded.summaries(rows))
+            return head.standardise(summaries), torch.from_numpy(self.labels[rows]) - head.linear(summaries)
+
+        fit_curves(curves, scores_and_residual, torch.from_numpy(self.weights * train))
         rows = np.flatnonzero(~self.is_train)
-        offered = curves(scores[rows]).mean(0).numpy()
-        share = trust_in_correction(offered, residual[rows].numpy(), self.weights[rows], self.windows.person[rows])
+        found = [(curves(scores).mean(0), residual) for scores, residual in map(scores_and_residual, blocks(rows))]
+        offered, residual = (torch.cat(parts).numpy() for parts in zip(*found, strict=True))
+        share = trust_in_correction(offered, residual, self.weights[rows], self.windows.person[rows])
         for tensor in curves.layers[-1].parameters():
             tensor.view(-1, len(share), tensor[0].numel()).mul_(torch.from_numpy(share)[:, None])
 
@@ -155,9 +161,8 @@ class Task:
     @torch.no_grad()
     def _temper(self, head: Any, rows: np.ndarray, logits: np.ndarray) -> np.ndarray:
         """Scale down the head's correction where it does not pay, and return the logits that it then gives."""
-        start = (
-            head.start(torch.from_numpy(self.encoded.columns["summaries"][rows]).to(head.scale.device)).cpu().numpy()
-        )
+        summaries = (torch.from_numpy(self.encoded.summaries(some)).to(head.scale.device) for some in blocks(rows))
+        start = torch.cat([head.start(block) for block in summaries]).cpu().numpy()
         weights = self.weights[rows] * ~self.is_train[rows]
         share = trust_in_correction(logits - start, self.labels[rows] - start, weights, self.windows.person[rows])
         for tensor in head.output.parameters():
@@ -229,7 +234,6 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
     if not repeats[~is_train].any():
         raise EHRBertError(f"{study.data.name}: too small to train on: no tuning person has a label to calibrate with")
 
-    readings = processor.concepts.read(records)
     if recipe.summaries:
         common = processor.summaries or {name: len(getattr(processor, name)) for name in SUMMARIES}
         processor.summaries = {name: min(most, common[name]) for name, most in SUMMARIES.items()}
@@ -238,8 +242,8 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         )
         rows = np.arange(len(windows)).repeat(repeats * is_train)
         old = {} if start is None else start.filter_for(processor)
-        processor.filter = fit_filter(processor, records, readings, windows[rows], labels[rows], seed, old)
-    encoded = processor.encode(records, windows, readings)
+        processor.filter = fit_filter(processor, records, windows[rows], labels[rows], seed, old)
+    encoded = processor.encode(records, windows)
     is_history = np.arange(len(windows)) < histories
     return Task(
         recipe, processor, windows, encoded, processor.scale(labels), repeats, is_history, is_train, seed, start

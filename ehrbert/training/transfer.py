@@ -11,7 +11,7 @@ from ehrbert.errors import EHRBertError
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.model.forecasting_ehrbert import entries_of
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS, expand
+from ehrbert.model.records_ehrbert import DEMOGRAPHICS
 from ehrbert.model.summaries_ehrbert import CODES, SERIES
 from ehrbert.study import Study
 from ehrbert.training.linear import FILTER_COLUMNS
@@ -185,6 +185,9 @@ def _matches(new: list[Any], old: list[Any]) -> tuple[torch.Tensor, torch.Tensor
 
 def _holders(processor: EHRBertProcessor, study: Study, train: np.ndarray) -> np.ndarray:
     """How many training people's histories hold each concept."""
-    readings, concepts = processor.concepts.read(study.cohort.records), len(processor.concepts.names)
-    window, row = expand(*study.cohort.histories(train).slices(readings.keys))
-    return np.bincount(np.unique(window * concepts + readings.concept[row]) % concepts, minlength=concepts)
+    holders = np.zeros(len(processor.concepts.names), dtype=np.int64)
+    for _, part, _ in study.cohort.records.histories(study.cohort.histories(train)):
+        readings = processor.concepts.read(part)
+        pairs = np.unique(readings.person.astype(np.int64) * len(holders) + readings.concept)
+        holders += np.bincount(pairs % len(holders), minlength=len(holders))
+    return holders

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 from ehrbert.clinical.grouping import group_codes, group_drugs
 from ehrbert.errors import EHRBertError
 from ehrbert.model.processing_ehrbert import INPUT_OF_KIND, EHRBertProcessor
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS, expand, run_starts
+from ehrbert.model.records_ehrbert import DEMOGRAPHICS, Pile, Records, Windows, run_starts
 from ehrbert.model.tokens_ehrbert import SPECIAL_TOKENS, decile_tokens, digest, measurement_name
 from ehrbert.study import Study
 from ehrbert.training.presets import Recipe
@@ -28,21 +28,19 @@ MAX_MEASUREMENTS = 200
 FIRST_LOCAL_CONCEPT = 2_000_000_000  # OMOP's range for a site's own concepts
 
 
+class Holders(NamedTuple):
+    """The people who have an item, in order. Each one's latest value alone, so that no long stay sets a decile."""
+
+    person: np.ndarray
+    value: np.ndarray
+
+
 def fit_processor(study: Study, train: np.ndarray, recipe: Recipe) -> EHRBertProcessor:
     """`train` marks the training people."""
     cohort, records = study.cohort, study.cohort.records
     histories = cohort.histories(train)
     targets = fit_targets(study, train, recipe.scaling)
-    events = expand(*histories.slices(records.keys))[1]
-    events = events[np.argsort(records.item[events], kind="stable")]
-    groups = np.split(events, np.flatnonzero(run_starts(records.item[events]))[1:])
-    found = {records.items[records.item[rows[0]]]: rows for rows in groups}
-    found = {
-        item: rows
-        for item, rows in sorted(found.items())
-        if INPUT_OF_KIND.get(item[2], "") not in ("", *recipe.without)
-    }
-
+    found = _find_holders(records, histories, recipe.without)
     measurements = [] if "measurements" in recipe.without else _fit_measurements(study, found, targets)
     codes = _fit_codes(study, found, recipe.vocabulary_size)
     categories = {}
@@ -62,6 +60,27 @@ def fit_processor(study: Study, train: np.ndarray, recipe: Recipe) -> EHRBertPro
         without=list(recipe.without),
         max_tokens=recipe.max_tokens,
     )
+
+
+def _find_holders(
+    records: Records, histories: Windows, without: tuple[str, ...]
+) -> dict[tuple[str, str, str], Holders]:
+    """For each item that is an input and stands in some history, in the order of the items' names."""
+    used = np.array([INPUT_OF_KIND.get(kind, "") not in ("", *without) for *_, kind in records.items])
+    needs_value, pile = np.array([kind == "measurement" for *_, kind in records.items]), Pile()
+    for rows, part, _ in records.histories(histories):
+        events = np.flatnonzero(used[part.item] & (np.isfinite(part.value) | ~needs_value[part.item]))
+        events = events[np.argsort(part.item[events], kind="stable")]
+        latest = events[np.roll(run_starts(part.item[events], part.person[events]), -1)]
+        person = histories.person[rows].astype(np.int32)[part.person[latest]]
+        pile.add(item=part.item[latest], person=person, value=part.value[latest])
+    held = pile.columns()
+    order = np.argsort(held["item"], kind="stable")
+    groups = np.split(order, np.flatnonzero(run_starts(held["item"][order])))[1:]
+    found = {
+        records.items[held["item"][rows[0]]]: Holders(held["person"][rows], held["value"][rows]) for rows in groups
+    }
+    return {item: found[item] for item in sorted(found)}
 
 
 def build_tokenizer(measurements: list[dict[str, Any]], codes: list[dict[str, Any]]) -> PreTrainedTokenizerFast:
@@ -113,17 +132,14 @@ def fit_targets(study: Study, train: np.ndarray, scaling: str) -> list[dict[str,
 
 
 def _fit_measurements(
-    study: Study, found: dict[tuple[str, str, str], np.ndarray], targets: list[dict[str, Any]]
+    study: Study, found: dict[tuple[str, str, str], Holders], targets: list[dict[str, Any]]
 ) -> list[dict[str, Any]]:
-    records, ids = study.cohort.records, study.concept_ids
-    common = {}
-    for (code, unit, kind), rows in found.items():
-        rows = rows[np.isfinite(records.value[rows])]
-        # A person's latest value alone, so that nobody's long stay sets a decile.
-        latest = rows[np.roll(run_starts(records.person[rows]), -1)]
-        if kind == "measurement" and len(latest) >= MIN_PEOPLE:
-            common[code, unit] = records.value[latest].astype(np.float64)
-
+    ids = study.concept_ids
+    common = {
+        (code, unit): held.value.astype(np.float64)
+        for (code, unit, kind), held in found.items()
+        if kind == "measurement" and len(held.person) >= MIN_PEOPLE
+    }
     entries, fitted = {entry["name"]: entry for entry in study.cohort.targets}, []
     for target in targets:
         code, unit = entries[target["name"]]["code"], entries[target["name"]]["unit"]
@@ -150,15 +166,15 @@ def measurement_scales(values: np.ndarray) -> dict[str, Any]:
     return {"mean": rounded(trimmed.mean()), "std": rounded(trimmed.std()) or 1.0, "edges": edges}
 
 
-def _fit_codes(study: Study, found: dict[tuple[str, str, str], np.ndarray], size: int) -> list[dict[str, Any]]:
-    records, hierarchy, ids = study.cohort.records, study.data.hierarchy, study.concept_ids
+def _fit_codes(study: Study, found: dict[tuple[str, str, str], Holders], size: int) -> list[dict[str, Any]]:
+    hierarchy, ids = study.data.hierarchy, study.concept_ids
     fitted = []
     for kind, group in (("conditions", group_codes), ("drugs", group_drugs)):
         parts = defaultdict(list)
-        for (code, _, item_kind), rows in found.items():
+        for (code, _, item_kind), held in found.items():
             if INPUT_OF_KIND[item_kind] == kind:
-                parts[code].append(records.person[rows])
-        holders = {code: np.unique(np.concatenate(people)) for code, people in parts.items()}
+                parts[code].append(held.person)
+        holders = {code: _union(people) for code, people in parts.items()}
         edges = hierarchy[hierarchy["kind"] + "s" == kind]
         parents: dict[str, list[str]] = defaultdict(list)
         for code, parent in sorted(set(zip(edges["code"], edges["parent"], strict=True))):
@@ -167,7 +183,7 @@ def _fit_codes(study: Study, found: dict[tuple[str, str, str], np.ndarray], size
             holders = {code: people for code, people in holders.items() if len(people) >= MIN_PEOPLE_TO_POOL}
             parents = _above(holders, parents)
         for token, members in group(holders, dict(parents), size, MIN_PEOPLE).items():
-            people = len(np.unique(np.concatenate([holders.get(code, ()) for code in members])))
+            people = len(_union([holders[code] for code in members if code in holders]))
             listed = []
             for code in members:
                 names, count = [code, *_aliases(code, ids)], len(holders.get(code, ()))
@@ -178,6 +194,11 @@ def _fit_codes(study: Study, found: dict[tuple[str, str, str], np.ndarray], size
                     listed += map(digest, names)
             fitted.append((-people, token, {"token": token, "kind": kind, "members": listed}))
     return [entry for *_, entry in sorted(fitted, key=lambda row: row[:2])]
+
+
+def _union(people: list[np.ndarray]) -> np.ndarray:
+    ordered = np.sort(np.concatenate([np.empty(0, np.int32), *people]))
+    return ordered[run_starts(ordered)]
 
 
 def _shows_who_holds_what(parents: dict[str, list[str]], held: set[str]) -> bool:

@@ -1,10 +1,12 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,6 +14,7 @@ import ehrbert
 from ehrbert import EHRBertError
 from ehrbert.checkpoint import load_checkpoint
 from ehrbert.model.forecasting_ehrbert import point_forecasts
+from ehrbert.readers import read
 from tests.records import cohort_table
 
 NUMBERS = ["forecast", "lower", "upper", "p_ge_130"]
@@ -67,6 +70,28 @@ def test_a_forecast_survives_a_save_and_a_load_in_a_new_process(model, people, t
     assert written["as_of"][written["person_id"] == "p0"].iloc[0] == str(
         people["date"][people["person_id"] == "p0"].max().date()
     )
+
+
+@pytest.mark.parametrize("name", ["forecasts.csv", "forecasts.parquet"])
+def test_shards_threads_and_pieces_of_the_file_change_nothing(model, people, tmp_path, monkeypatch, name):
+    data = read(pd.concat([people, people.head(1).assign(person_id="no events", date=pd.NaT, birth_date=pd.NaT)]))
+    whole, (events,) = ehrbert.predict(model, data), data.shards()
+    shards = [events.filter(events["subject_id"].to_numpy() % 3 == number) for number in range(3)]
+    monkeypatch.setattr("ehrbert.commands.predict.PEOPLE_AT_ONCE", 2)
+    cores = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        returned = ehrbert.predict(model, replace(data, parts=shards), tmp_path / name)
+        assert torch.get_num_threads() == 2
+    finally:
+        torch.set_num_threads(cores)
+    pd.testing.assert_frame_equal(returned, whole, atol=1e-3)
+    assert returned["person_id"].unique().tolist() == data.people.sort_values("subject_id")["person_id"].tolist()
+    if name.endswith(".csv"):
+        written = pd.read_csv(tmp_path / name, parse_dates=["as_of"]).fillna({"note": ""})
+    else:
+        written = pd.read_parquet(tmp_path / name)
+    pd.testing.assert_frame_equal(written.astype({"as_of": "datetime64[s]"}), returned, rtol=1e-12)
 
 
 def test_where_there_is_no_honest_forecast_a_note_says_why(model, people, caplog):

@@ -26,7 +26,9 @@ def tokenizer():
 def encode(tokenizer, rows, cutoff, max_tokens=512):
     records, concepts = records_of(rows, birth=-7305), Concepts([SBP], CODES, tokenizer.get_vocab())
     windows = Windows(np.array([0]), np.array([cutoff]), np.array([3.0]))
-    batch = Sequences(concepts.read(records), concepts, records.birth, windows, max_tokens).batch(np.array([0]))
+    batch = Sequences.from_readings(concepts.read(records), concepts, records.birth, windows, max_tokens).batch(
+        np.array([0])
+    )
     return {name: row[0].tolist() for name, row in batch.items()} | {
         "tokens": tokenizer.convert_ids_to_tokens(batch["input_ids"][0].tolist())
     }
