@@ -27,6 +27,7 @@ def main() -> None:
             eval_dataset=data["eval_dataset"],
             data_collator=data["data_collator"],
             patience=stage.patience,
+            snapshots=script.snapshots(training_args),  # if it is cut short, the same command goes on from there
         )
         trainer.train(resume_from_checkpoint=training_args.resume_from_checkpoint)
 

@@ -1,10 +1,14 @@
+import itertools
+import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from ehrbert import EHRBertError
-from ehrbert.output import staged_file, staged_folder
+from ehrbert.output import PROGRESS, check_replaceable, progress_folder, staged_file, staged_folder
+from tests.processes import finish, start
 
 WRITER = """
 import pathlib, sys
@@ -56,3 +60,33 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path):
         staged.write_text("half")
         raise OSError("the disk is full")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
+
+
+def write_three(out, text, die_at=None):
+    renames, rename = itertools.count(), Path.rename
+    if die_at is not None:
+        Path.rename = lambda *paths: os._exit(9) if next(renames) == die_at else rename(*paths)
+    with staged_folder(out, marker="done", overwrite=True) as folder, progress_folder(out) as progress:
+        (progress / "half").touch()
+        for name in ("a", "done", "z"):
+            (folder / name).write_text(text)
+
+
+@pytest.mark.parametrize("earlier", [False, True])
+def test_a_kill_between_any_two_renames_loses_neither_the_earlier_result_nor_the_progress(tmp_path, earlier):
+    def visible(out):
+        return {path.name: path.read_text() for path in out.glob("[!.]*")}
+
+    for die_at in itertools.count():
+        out = tmp_path / str(die_at)
+        before = dict.fromkeys(("a", "done", "z"), "old") if earlier else {}
+        if earlier:
+            write_three(out, "old")
+        if finish(start(write_three, out, "new", die_at)) == 0:
+            break
+        assert "done" not in visible(out) or visible(out) == before
+        check_replaceable(out, marker="done", overwrite=True)
+        assert visible(out) == before
+        assert (out / PROGRESS / "half").exists()
+    assert die_at >= 5
+    assert {path.name: path.read_text() for path in out.iterdir()} == dict.fromkeys(("a", "done", "z"), "new")

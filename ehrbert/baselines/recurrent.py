@@ -25,6 +25,7 @@ class RecurrentRegressor(nn.Module):
 
     def __init__(self, architecture: str, config: EHRBertConfig, mean: Tensor, std: Tensor) -> None:
         super().__init__()
+        self.config = config
         self.categories = (config.num_sexes, config.num_races, config.num_ethnicities)
         self.network = NETWORKS[architecture](config.vocab_size, len(mean), sum(self.categories) + 1)
         self.register_buffer("mean", mean)

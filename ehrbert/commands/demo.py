@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from pathlib import Path
 
 import pandas as pd
@@ -9,7 +10,7 @@ import pandas as pd
 from ehrbert.commands.predict import predict
 from ehrbert.commands.simulate import simulate
 from ehrbert.commands.train import train
-from ehrbert.output import staged_folder
+from ehrbert.output import progress_folder, staged_folder
 from ehrbert.simulation.truth import VALUES_FILE
 
 log = logging.getLogger("ehrbert")
@@ -25,21 +26,25 @@ def demo(out: str | os.PathLike[str] = "ehrbert-demo", *, patients: int = PATIEN
     """
     out = Path(out).expanduser()
     log.info(SYNTHETIC)
-    with staged_folder(out, marker=MARKER, overwrite=True) as folder:
-        export = folder.parent / "synthetic"
+    with staged_folder(out, marker=MARKER, overwrite=True) as folder, progress_folder(out) as progress:
+        kept = progress / f"demo-{patients}-{seed}"
+        export, run = kept / "synthetic", kept / "run"
 
         def name_final_place(record: logging.LogRecord) -> bool:
-            record.msg, record.args = record.getMessage().replace(str(folder), str(out)), ()
-            record.msg = record.msg.replace(str(folder.parent), str(out))
+            record.msg, record.args = record.getMessage(), ()
+            for place in (folder, run, kept):
+                record.msg = record.msg.replace(str(place), str(out))
             return True
 
         log.addFilter(name_final_place)
         try:
-            simulate(export, patients=patients, seed=seed)
-            metrics = train(export, folder, seed=seed)
-            predict(folder / "model", export, folder / "forecasts.csv")
+            if not (export / VALUES_FILE).exists():
+                simulate(export, patients=patients, seed=seed)
+            metrics = train(export, run, seed=seed, overwrite=True)
+            predict(run / "model", export, folder / "forecasts.csv")
         finally:
             log.removeFilter(name_final_place)
-        export.rename(folder / export.name)
+        shutil.copytree(run, folder, dirs_exist_ok=True)
+        shutil.copytree(export, folder / export.name)
     log.info("%s\nThe model, metrics.csv, report.html and forecasts.csv are in %s", SYNTHETIC, out)
     return metrics

@@ -3,8 +3,8 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ from ehrbert.commands.simulate import simulate
 from ehrbert.commands.train import Plan, plan_training
 from ehrbert.errors import EHRBertError
 from ehrbert.model.saving_ehrbert import CARD, CONFIG, CheckpointError
-from ehrbert.output import scratch_folder
-from ehrbert.study import Study
+from ehrbert.output import PROGRESS, check_free, move_in, progress_folder, scratch_folder
+from ehrbert.study import Study, fingerprint
 from ehrbert.training.arguments import stage_arguments
 from ehrbert.training.fitting import Fitted, loss_curves
 from ehrbert.training.presets import PRESETS, Stage
@@ -29,7 +29,8 @@ from ehrbert.training.trainer import EHRBertTrainer
 
 log = logging.getLogger("ehrbert")
 SIMULATED_PEOPLE = 1000
-WORK = "_work"  # inside the output folder; not even the stock `Trainer` pushes a name that starts with an underscore
+WORK = "_work"  # for patient data; not even the stock `Trainer` pushes a name that starts with an underscore
+OF_ONE_PROCESS = ("local_rank", "logging_dir", "hub_token")
 
 
 def _option(default: Any, text: str, **more: Any) -> Any:
@@ -57,6 +58,7 @@ class Script:
     task: Task
     plan: Plan | None
     study: Study | None
+    progress: Path
 
     def training_arguments(self, stage: Stage, examples: int) -> TrainingArguments:
         """The command line's, over the preset's defaults for this stage."""
@@ -69,6 +71,11 @@ class Script:
         self.parser.set_defaults(**defaults, output_dir=str(self.out))
         return self.parser.parse_args_into_dataclasses()[1]
 
+    def snapshots(self, arguments: TrainingArguments) -> Path:
+        """Where this command keeps its progress. With other data or arguments it is another folder."""
+        settings = {name: value for name, value in arguments.to_dict().items() if name not in OF_ONE_PROCESS}
+        return self.progress / fingerprint([settings, arguments.world_size])
+
     def finish(self, trainer: EHRBertTrainer) -> None:
         """Calibrate and score a forecasting model. Then write the checkpoint into the output folder, and push it."""
         model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
@@ -76,20 +83,19 @@ class Script:
         trainer.accelerator.end_training()  # the rest is the main process's, however long it takes
         if self.plan is None or self.study is None:
             return
-        with scratch_folder(self.out / WORK) as folder:
+        with scratch_folder(self.out) as work:
+            new = work / "new"
             if hasattr(model, "mlm_decoder"):
-                self.plan.save(model, self.task.processor, folder / "model")
+                self.plan.save(model, self.task.processor, new / "model")
             else:
                 self.task.calibrate(model)
-                fitted = Fitted(model, self.task.processor, loss_curves(trainer, "fine-tuning"))
-                log_results(self.plan.write(self.study, fitted, folder))
-            model.card = (folder / "model" / CARD).read_text(encoding="utf-8")
-            (self.out / CONFIG).unlink(missing_ok=True)
-            results = [path for path in folder.rglob("*") if path.is_file()]
-            for path in sorted(results, key=lambda path: path.name == CONFIG):
-                target = self.out / path.relative_to(folder / "model" if path.parent.name == "model" else folder)
-                target.parent.mkdir(exist_ok=True)
-                path.replace(target)
+                fitted = Fitted(model, self.task.processor, loss_curves(trainer.state.log_history, "fine-tuning"))
+                log_results(self.plan.write(self.study, fitted, new))
+            model.card = (new / "model" / CARD).read_text(encoding="utf-8")
+            for path in list((new / "model").iterdir()):
+                path.rename(new / path.name)
+            (new / "model").rmdir()
+            move_in(work, last=CONFIG)
         log.info("Wrote %s", self.out)
         if trainer.args.push_to_hub:
             log.info("Pushed it to %s, as commit %s", trainer.hub_model_id, trainer.push_to_hub().oid)
@@ -105,34 +111,41 @@ def open_script(name: str) -> Iterator[Script]:
     # Like the demo's, the default folder of a run on simulated people is always replaced.
     is_demo = given.data is None and given.output_dir is None
     out = Path(given.output_dir or f"ehrbert-{name}{'-simulated' if is_demo else ''}").expanduser()
-    plan, study, shared = None, None, list[Any]([None])
+    plan, study, shared, held = None, None, list[Any]([None]), ExitStack()
     try:
-        if state.is_main_process:
-            log.addHandler(logging.StreamHandler(sys.stdout))
-            log.setLevel(logging.INFO)
-            log.info("Training on %s, with a world size of %d", state.device.type, state.num_processes)
-            try:
-                plan, study, shared[0] = _prepare(given, out, overwrite=given.overwrite or is_demo)
-            except (EHRBertError, OSError) as error:  # the other ranks are waiting, and must stop too
-                shared[0] = EHRBertError(str(error))
-        (task,) = broadcast_object_list(shared)
-        if isinstance(task, EHRBertError):
-            raise task
-        yield Script(parser, out, task, plan, study)
+        with held:
+            if state.is_main_process:
+                log.addHandler(logging.StreamHandler(sys.stdout))
+                log.setLevel(logging.INFO)
+                log.info("Training on %s, with a world size of %d", state.device.type, state.num_processes)
+                try:
+                    plan, study, task = _prepare(given, out, held, overwrite=given.overwrite or is_demo)
+                    shared[0] = task, plan.training_folder(out / PROGRESS, study, name, asdict(plan.recipe))
+                except (EHRBertError, OSError) as error:  # the other ranks are waiting, and must stop too
+                    shared[0] = EHRBertError(str(error))
+            (sent,) = broadcast_object_list(shared)
+            if isinstance(sent, EHRBertError):
+                raise sent
+            yield Script(parser, out, sent[0], plan, study, sent[1])
+    except KeyboardInterrupt:
+        sys.exit(130)
     except (EHRBertError, CheckpointError, OSError) as error:
         sys.exit(f"error: {' '.join(str(error).split())}")
     finally:
         state.destroy_process_group()
 
 
-def _prepare(given: Any, out: Path, *, overwrite: bool) -> tuple[Plan, Study, Task]:
+def _prepare(given: Any, out: Path, held: ExitStack, *, overwrite: bool) -> tuple[Plan, Study, Task]:
+    """`held` keeps other runs out of the folder until the script ends."""
+    held.enter_context(scratch_folder(out))
+    check_free(out)
+    held.enter_context(progress_folder(out))
+    workdir = held.enter_context(scratch_folder(out / WORK))
     if not overwrite and (taken := [name for name in (CONFIG, CARD, "metrics.csv") if (out / name).exists()]):
         raise EHRBertError(f"{out}: already holds {taken[0]}; name another --output_dir or pass --overwrite")
     plan = plan_training(given.preset, given.cohort, given.model_name_or_path, given.model_revision, given.seed, {})
-    with scratch_folder(out / WORK) as workdir:
-        source = given.data
-        if source is None:
-            log.info("No --data was given, so these people are simulated, and the model is of no use for real ones.")
-            simulate(source := workdir / "synthetic", patients=SIMULATED_PEOPLE)
-        study, task = plan.prepare(source, workdir)
-    return plan, study, task
+    source = given.data
+    if source is None:
+        log.info("No --data was given, so these people are simulated, and the model is of no use for real ones.")
+        simulate(source := workdir / "synthetic", patients=SIMULATED_PEOPLE)
+    return plan, *plan.prepare(source, workdir, progress=workdir)

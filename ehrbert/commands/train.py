@@ -15,13 +15,15 @@ from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.commands.options import Options, sort_options
 from ehrbert.commands.results import log_results, write_results
+from ehrbert.commands.resuming import read_once, training_folder
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.site import source_digest
 from ehrbert.model.forecasting_ehrbert import Forecasts
-from ehrbert.output import scratch_folder, staged_folder
+from ehrbert.model.saving_ehrbert import digest
+from ehrbert.output import progress_folder, scratch_folder, staged_folder
 from ehrbert.prepared import Prepared, is_prepared
-from ehrbert.readers import Source, read
+from ehrbert.readers import Source
 from ehrbert.study import Study, open_study
 from ehrbert.training.fitting import Fitted, fit, forecast_cohort
 from ehrbert.training.presets import PRESETS, Recipe
@@ -47,13 +49,20 @@ def train(
     """Train on `source`, write the checkpoint and results to the folder `out`, and return the held-out metrics.
 
     `init` is a model to fine-tune. It sets the preset, and the defaults of the windows and the targets.
+    A run that was cut short goes on from where it was.
     """
     out, plan = Path(out).expanduser(), plan_training(preset, cohort, init, revision, seed, options)
     if init is not None and options.get("pretraining_epochs") is None:  # it would pull the encoder away from its head
         plan.recipe = replace(plan.recipe, pretraining=None)
-    with staged_folder(out, marker=MARKER, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
-        study, task = plan.prepare(source, workdir)
-        experiment = plan.write(study, fit(task, workdir), folder)
+    with (
+        staged_folder(out, marker=MARKER, overwrite=overwrite) as folder,
+        scratch_folder(folder.parent) as workdir,
+        progress_folder(out) as progress,
+    ):
+        study, task = plan.prepare(source, workdir, progress)
+        fitted = fit(task, plan.training_folder(progress, study))
+        del task  # the baselines need its memory
+        experiment = plan.write(study, fitted, folder)
     log_results(experiment)
     log.info("Wrote %s", out)
     return experiment.metrics
@@ -69,17 +78,21 @@ class Plan:
     settings: dict[str, Any]
     fitted_on: list[str] | None = None  # known once the data is read
 
-    def prepare(self, source: Source, workdir: Path) -> tuple[Study, Task]:
+    def prepare(self, source: Source, workdir: Path, progress: Path) -> tuple[Study, Task]:
         reading = self.options.reading
         has_targets = isinstance(source, Prepared) or (
             isinstance(source, str | os.PathLike) and is_prepared(Path(source).expanduser())
         )
         if self.start is not None and not has_targets:
             reading = {"targets": Catalogue.from_dict(self.start.processor.catalogue)} | reading
-        study = open_study(read(source, workdir=workdir, **reading), self.options.design, self.options.subsample)
+        study = open_study(read_once(source, workdir, progress, reading), self.options.design, self.options.subsample)
         earlier = (self.start and self.start.model.config.fitted_on) or []
         self.fitted_on = sorted({*earlier, source_digest(study.data)})
         return study, build_task(study, study.split, self.recipe, self.settings["seed"], start=self.start)
+
+    def training_folder(self, progress: Path, study: Study, *more: Any) -> Path:
+        start = self.start and [digest(self.start.model.all_weights()), self.start.processor.to_json_string()]
+        return training_folder(progress, study, self.settings["seed"], start, *more)
 
     def save(self, model: Any, processor: Any, folder: Path) -> None:
         model.config.fitted_on = self.fitted_on

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ehrbert.baselines.tabular import BASELINES, forecast_baselines
 from ehrbert.cohort.splits import HELD_OUT, assign_folds, assign_splits
 from ehrbert.errors import EHRBertError
 from ehrbert.model.forecasting_ehrbert import Forecasts
-from ehrbert.output import scratch_folder, staged_file
+from ehrbert.output import durable_file
 from ehrbert.study import Study, fingerprint
 from ehrbert.training.fitting import fit, forecast_cohort
 from ehrbert.training.presets import Recipe
@@ -23,11 +24,11 @@ log = logging.getLogger("ehrbert")
 
 
 def cross_validate(
-    study: Study, recipes: dict[str, Recipe], folds: int, seed: int, store: Path
+    study: Study, recipes: dict[str, Recipe], folds: int, seed: int, store: Path, progress: Path
 ) -> tuple[np.ndarray, dict[str, Forecasts], pd.DataFrame]:
     """Each cohort row's fold, each model's out-of-fold forecasts, and the training curves.
 
-    `store` must belong to this study, fold count and seed. A file's name holds its recipe's fingerprint.
+    `store` and `progress` must belong to this study, fold count and seed. A file's name holds its recipe's fingerprint.
     """
     person_fold = assign_folds(study.person_ids, folds)
     fold_of = person_fold[study.cohort.windows.person]
@@ -47,12 +48,11 @@ def cross_validate(
                 study, split != HELD_OUT, rows, simple, recipes[simple[0]], seed
             ).items():
                 _save(paths[name, fold], Forecasts(mean), pd.DataFrame())
-        shared: dict[str, Any] = {}
         for name in (name for name in missing if name not in BASELINES):
             log.info("Fold %d of %d: %s", fold + 1, folds, name)
-            with scratch_folder(store) as workdir:
-                fitted = fit(build_task(study, split, recipes[name], seed), workdir, shared)
+            fitted = fit(build_task(study, split, recipes[name], seed), progress / str(fold))
             _save(paths[name, fold], forecast_cohort(fitted.model, fitted.processor, study, rows), fitted.curves)
+        shutil.rmtree(progress / str(fold), ignore_errors=True)
 
     forecasts, curves = {}, []
     for name in recipes:
@@ -74,5 +74,5 @@ def _save(path: Path, found: Forecasts, curves: pd.DataFrame) -> None:
         **(found.probabilities or {}),
     }
     arrays["curves"] = json.dumps(curves.to_dict("list"))
-    with staged_file(path) as staged:
-        np.savez(staged, **{key: values for key, values in arrays.items() if values is not None})
+    with durable_file(path) as file:
+        np.savez(file, **{key: values for key, values in arrays.items() if values is not None})

@@ -28,6 +28,7 @@ class EHRBertConfig(PreTrainedConfig):
         targets: Names of the outputs, in order.
         head: "mtr" for shared maxout layers and then layers per target; "linear" for one layer; "correction" for a
             linear forecast from the summaries plus the mean of `head_members` small networks.
+        forecasts_in_bf16: Forecast with the encoder's products in bf16, on hardware where that is quicker.
         fitted_on: A digest of each whole source that the model was fitted to, by which `evaluate` recognises it.
     """
 
@@ -57,6 +58,7 @@ class EHRBertConfig(PreTrainedConfig):
     head_dropout_prob: float | int = 0.3
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
+    forecasts_in_bf16: bool = False
     fitted_on: list[str] | None = None
     format_version: int = FORMAT_VERSION
 
@@ -64,6 +66,12 @@ class EHRBertConfig(PreTrainedConfig):
         if "custom_pipelines" in kwargs and __package__ == "ehrbert.model":
             kwargs["custom_pipelines"] = RegisteredTasks(kwargs["custom_pipelines"])
         super().__post_init__(**kwargs)
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
+        """A file's other settings are dropped: some name a pickle to open, or a kernel to download and run."""
+        known = {*cls.__dataclass_fields__, "auto_map", "custom_pipelines", "output_attentions", "_commit_hash"}
+        return super().from_dict({key: value for key, value in config_dict.items() if key in known}, **kwargs)
 
     def validate_shape(self) -> None:
         if self.format_version > FORMAT_VERSION:

@@ -2,25 +2,30 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .configuration_ehrbert import EHRBertConfig
+from .kernels_ehrbert import attention, attention_weights, dropout, linear
 
 OWN_COLUMNS, CURVE_SIZE, CURVE_MEMBERS = 25, 32, 2
 
 
-class Dropout(nn.Dropout):
-    """On a CPU, torch spends a fifth of a training step on dropout's random numbers. This draws 16 bits for each."""
-
+class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and 0 < self.p < 1 and input.is_cpu) or torch.compiler.is_compiling():
-            return super().forward(input)
-        bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(input.numel() // 4 + 1).view(np.uint16)
-        kept = torch.from_numpy((bits[: input.numel()] >= round(self.p * 2**16)).view(np.uint8)).view(input.shape)
-        return input * kept.to(input.dtype) * (1 / (1 - self.p))
+        return linear(input, self.weight, self.bias)
+
+
+class Dropout(nn.Dropout):
+    def forward(self, input: Tensor) -> Tensor:
+        return dropout(input, self.p) if self.training else input
+
+
+def take_places(hidden: Tensor, places: Tensor) -> Tensor:
+    """[B, P, H] from `hidden` [B, L, H], for `places` [B, P]."""
+    starts = hidden.shape[1] * torch.arange(len(places), device=places.device)
+    return F.embedding(starts[:, None] + places, hidden.flatten(0, 1))
 
 
 class EHRBertLayer(nn.Module):
@@ -30,35 +35,38 @@ class EHRBertLayer(nn.Module):
         super().__init__()
         size = config.hidden_size
         self.config = config
-        self.qkv = nn.Linear(size, 3 * size)
-        self.attention_output = nn.Linear(size, size)
+        self.qkv = Linear(size, 3 * size)
+        self.attention_output = Linear(size, size)
         self.attention_norm = nn.LayerNorm(size, eps=config.layer_norm_eps)
-        self.intermediate = nn.Linear(size, config.intermediate_size)
-        self.output = nn.Linear(config.intermediate_size, size)
+        self.intermediate = Linear(size, config.intermediate_size)
+        self.output = Linear(config.intermediate_size, size)
         self.output_norm = nn.LayerNorm(size, eps=config.layer_norm_eps)
         self.dropout = Dropout(config.hidden_dropout_prob)
-        self.attention_dropout = Dropout(config.attention_probs_dropout_prob)
 
     def forward(
-        self, hidden: Tensor, mask: Tensor | None, cls_only: bool = False, output_attentions: bool = False
+        self, hidden: Tensor, mask: Tensor | None, places: Tensor | None = None, output_attentions: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        # Each is [B, heads, L, H / heads].
-        query, key, value = (
-            self.qkv(hidden).unflatten(-1, (3, self.config.num_attention_heads, -1)).permute(2, 0, 3, 1, 4)
-        )
-        if cls_only:
-            query, hidden = query[:, :, :1], hidden[:, :1]
-        dropout = self.attention_dropout.p if self.training else 0.0
-        weights = None
-        # With dropout, SDPA on a CPU falls back to a slower version of the same steps.
-        if output_attentions or self.config._attn_implementation == "eager" or (dropout and hidden.is_cpu):
-            scores = query * query.shape[-1] ** -0.5 @ key.mT
-            weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
-            context = self.attention_dropout(weights) @ value
+        """With `places` [B, P], only those tokens are computed, though each still attends to all."""
+        if places is None:
+            query, key, value = self.split_heads(self.qkv(hidden))
         else:
-            context = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=dropout)
+            weights, biases = (x.split([hidden.shape[2], 2 * hidden.shape[2]]) for x in self.qkv.parameters())
+            key, value = self.split_heads(linear(hidden, weights[1], biases[1]))
+            hidden = take_places(hidden, places)
+            (query,) = self.split_heads(linear(hidden, weights[0], biases[0]))
+        p, shares = self.config.attention_probs_dropout_prob if self.training else 0.0, None
+        if output_attentions or self.config._attn_implementation == "eager":
+            shares = attention_weights(query, key, mask)
+            context = F.dropout(shares, p) @ value
+        else:
+            context = attention(query, key, value, mask, p)
         hidden = self.attention_norm(hidden + self.dropout(self.attention_output(context.transpose(1, 2).flatten(2))))
-        return self.output_norm(hidden + self.dropout(self.output(F.gelu(self.intermediate(hidden))))), weights
+        return self.output_norm(hidden + self.dropout(self.output(F.gelu(self.intermediate(hidden))))), shares
+
+    def split_heads(self, product: Tensor) -> list[Tensor]:
+        """Each H columns of `product` as [B, heads, L, H / heads]."""
+        parts = product.split(self.config.hidden_size, dim=2)
+        return [part.unflatten(2, (self.config.num_attention_heads, -1)).transpose(1, 2) for part in parts]
 
 
 class Maxout(nn.Linear):
@@ -126,7 +134,7 @@ class EHRBertCorrectionHead(nn.Module):
         self.curves = EHRBertCurves(num_targets)
         self.centre = nn.Buffer(torch.zeros(config.num_summaries))
         self.scale = nn.Buffer(torch.ones(config.num_summaries))
-        self.from_summaries = nn.Linear(config.num_summaries, members * size)
+        self.from_summaries = Linear(config.num_summaries, members * size)
         self.from_tokens = nn.Linear(config.hidden_size, members * size, bias=False)
         self.hidden = ParallelLinear(members, size, size)
         self.output = ParallelLinear(members, size, num_targets)
@@ -140,8 +148,7 @@ class EHRBertCorrectionHead(nn.Module):
         return self.start(summaries) + self.output(hidden).float()
 
     def start(self, summaries: Tensor) -> Tensor:
-        with torch.autocast(summaries.device.type, enabled=False):  # bf16 would round away the correction
-            line = F.linear(summaries.float(), self.linear.weight.float(), self.linear.bias.float())
+        line = F.linear(summaries.float(), self.linear.weight.float(), self.linear.bias.float())
         return line + self.curves(self.standardise(summaries)).float().mean(0)
 
     def standardise(self, summaries: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A BERT over visits, from embeddings to heads. Shapes: B people, L tokens, H hidden units, T targets."""
 
+import math
 from typing import Any, ClassVar
 
 import torch
@@ -9,14 +10,17 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling, MaskedLMOutput, SequenceClassifierOutput
 
 from .configuration_ehrbert import EHRBertConfig
+from .kernels_ehrbert import without_autocast
 from .layers_ehrbert import (
     Dropout,
     EHRBertCorrectionHead,
     EHRBertCurves,
     EHRBertLayer,
     EHRBertMultiTargetHead,
+    Linear,
     ParallelLinear,
     masked_mse,
+    take_places,
 )
 from .saving_ehrbert import WholeCheckpoint
 
@@ -25,7 +29,8 @@ TIME_SCALES = (0.1, 0.5, 1.5, 4.0, 10.0)  # years over which an event's recency 
 
 def sinusoids(count: int, size: int, device: torch.device) -> Tensor:
     """Computed at each call, since a buffer would be left uninitialised or rounded by `from_pretrained`."""
-    angles = torch.arange(count, device=device)[:, None] * 1e4 ** (-torch.arange(0, size, 2, device=device) / size)
+    rates = (torch.arange(0, size, 2, device=device) * (-math.log(1e4) / size)).exp()
+    angles = torch.arange(count, device=device)[:, None] * rates
     return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
 
 
@@ -72,7 +77,7 @@ class EHRBertEmbeddings(nn.Module):
         if self.config.use_values:
             if values is None or times is None:
                 raise ValueError("this model needs `values` and `times`, which its processor gives")
-            recency = torch.exp(-times[..., None] / times.new_tensor(TIME_SCALES)).to(hidden.dtype)
+            recency = torch.stack([times / -scale for scale in TIME_SCALES], dim=-1).exp().to(hidden.dtype)
             hidden = hidden + self.value_embeddings(input_ids) * values[..., None].to(hidden.dtype)
             hidden = hidden + self.time_embeddings(recency)
         return self.dropout(self.norm(hidden))
@@ -128,27 +133,36 @@ class EHRBertModel(EHRBertPreTrainedModel):
         attention_mask: Tensor | None = None,
         values: Tensor | None = None,
         times: Tensor | None = None,
-        cls_only: bool = False,
+        places: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        """Takes the processor's output. With `cls_only` the last layer computes the first token alone."""
+        """Takes the processor's output. With `places` [B, P], the last hidden state holds only those tokens.
+
+        The first of each person's places should be 0, since the pooler reads it as [CLS].
+        """
         keep_attentions = self.config.output_attentions if output_attentions is None else output_attentions
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
-        cls_only = cls_only and not keep_attentions and not keep_states
+        skips = places is not None and not keep_attentions and not keep_states
         mask = None if attention_mask is None else attention_mask.bool()[:, None, None]
         hidden = self.embeddings(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, values, times)
         states, attentions = [hidden], []
         for layer in self.layers:
-            hidden, weights = layer(hidden, mask, cls_only and layer is self.layers[-1], keep_attentions)
+            hidden, weights = layer(
+                hidden, mask, places if skips and layer is self.layers[-1] else None, keep_attentions
+            )
             if keep_states:
                 states.append(hidden)
             if keep_attentions:
                 attentions.append(weights)
+        if places is not None and not skips:
+            hidden = take_places(hidden, places)
+        with without_autocast(hidden):
+            pooled = self.pooler(hidden[:, 0]).tanh()
         return BaseModelOutputWithPooling(
             last_hidden_state=hidden,
-            pooler_output=self.pooler(hidden[:, 0]).tanh(),
+            pooler_output=pooled,
             hidden_states=tuple(states) if keep_states else None,
             attentions=tuple(attentions) if keep_attentions else None,
         )
@@ -164,8 +178,8 @@ class EHRBertForMaskedLM(EHRBertPreTrainedModel):
         super().__init__(config)
         size = config.hidden_size
         self.ehrbert = EHRBertModel(config)
-        self.mlm_transform = nn.Sequential(nn.Linear(size, size), nn.GELU(), nn.LayerNorm(size, config.layer_norm_eps))
-        self.mlm_decoder = nn.Linear(size, config.vocab_size)
+        self.mlm_transform = nn.Sequential(Linear(size, size), nn.GELU(), nn.LayerNorm(size, config.layer_norm_eps))
+        self.mlm_decoder: nn.Linear = Linear(size, config.vocab_size)
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Linear:
@@ -175,20 +189,22 @@ class EHRBertForMaskedLM(EHRBertPreTrainedModel):
         self.mlm_decoder = value
 
     def forward(
-        self, input_ids: Tensor, labels: Tensor | None = None, num_items_in_batch: Tensor | None = None, **inputs: Any
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        places: Tensor | None = None,
+        num_items_in_batch: Tensor | None = None,
+        **inputs: Any,
     ) -> MaskedLMOutput:
-        """`labels` [B, L] are -100 except at masked places. In training, `logits` has a row for those places only."""
-        encoded = self.ehrbert(input_ids, **inputs)
-        hidden, loss = encoded.last_hidden_state, None
-        if labels is not None and self.training:
-            hidden, labels = hidden[labels != -100], labels[labels != -100]
-        logits = self.mlm_decoder(self.mlm_transform(hidden))
+        """`labels` [B, L] are -100 except where masked. `places` [B, P] that hold all those save the other logits."""
+        encoded, loss = self.ehrbert(input_ids, places=places, **inputs), None
+        logits = self.mlm_decoder(self.mlm_transform(encoded.last_hidden_state))
         if labels is not None:
+            labels = labels if places is None else labels.gather(1, places)
             count = (labels != -100).sum() if num_items_in_batch is None else num_items_in_batch
-            loss = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="sum") / count.clamp(
-                min=1
-            )
-            loss = loss + 0 * encoded.pooler_output.sum()  # several ranks need a gradient for every weight
+            total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
+            # Several ranks need a gradient for every weight.
+            loss = total / count.clamp(min=1) + 0 * encoded.pooler_output.sum()
         return MaskedLMOutput(
             loss=loss, logits=logits, hidden_states=encoded.hidden_states, attentions=encoded.attentions
         )
@@ -219,14 +235,13 @@ class EHRBertForMultiTargetRegression(EHRBertPreTrainedModel):
         **inputs: Any,
     ) -> SequenceClassifierOutput:
         """`labels` [B, T] are NaN where missing; `num_items_in_batch` [T] counts them over a whole optimiser step."""
-        encoded = self.ehrbert(input_ids, cls_only=True, **inputs)
+        encoded = self.ehrbert(input_ids, places=torch.zeros_like(input_ids[:, :1]), **inputs)
         pooled = self.dropout(encoded.pooler_output)
-        if self.config.head != "correction":
-            members = self.head(pooled).float()[None]
-        elif summaries is None:
+        if self.config.head == "correction" and summaries is None:
             raise ValueError("this model needs `summaries`, which its processor gives")
-        else:
-            members = self.head(pooled, summaries)
+        with without_autocast(pooled):  # bf16 would leave a forecast with three digits
+            members = self.head(pooled, summaries) if self.config.head == "correction" else self.head(pooled)[None]
+        members = members.float()
         return SequenceClassifierOutput(
             loss=None if labels is None else masked_mse(members, labels, num_items_in_batch),
             logits=members.mean(0),

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from huggingface_hub import CommitOperationAdd, HfApi
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from transformers import PreTrainedModel, PreTrainedTokenizerFast
 from transformers.dynamic_module_utils import get_relative_import_files
 from transformers.utils import cached_file
@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # Transformers finds a checkpoint's code by its imports
 TASK = "ehr-forecast"
 CONFIG, WEIGHTS, CARD = "config.json", "model.safetensors", "README.md"
 PROCESSOR, TOKENIZER, TOKENIZER_CONFIG = "processor_config.json", "tokenizer.json", "tokenizer_config.json"
+ADAPTER = "adapter_config.json"
 AUTO_MODELS = {
     "AutoModel": "EHRBertModel",
     "AutoModelForMaskedLM": "EHRBertForMaskedLM",
@@ -77,6 +78,8 @@ class WholeCheckpoint(PreTrainedModel):
         name = os.fspath(pretrained_model_name_or_path)
         folder = fetch(name, **{option: kwargs.pop(option) for option in HUB_OPTIONS if option in kwargs})
         read_config(folder, name)
+        if (folder / ADAPTER).exists():  # where PEFT is installed, Transformers would follow it
+            raise CheckpointError(f"{name}/{ADAPTER}: is no part of an ehrbert checkpoint, and may name a pickle")
         stored, processor = read_weights(folder, name), read_processor(folder, name)
         wants_info = kwargs.pop("output_loading_info", False)
         model, info = super().from_pretrained(
@@ -143,7 +146,7 @@ class WholeCheckpoint(PreTrainedModel):
 
         has_own_readme = (folder / CARD).exists() and not (folder / WEIGHTS).exists()  # the user's, and no old card
         (folder / CONFIG).unlink(missing_ok=True)  # written last, so that a save cut short is never loaded
-        save_file(weights, folder / WEIGHTS, metadata={"format": "pt", "sha256": digest(weights)})
+        write_weights(weights, folder / WEIGHTS)
         if self.processor is not None:
             self.processor.save_pretrained(folder)
         entry = Path(__file__).with_name("modeling_ehrbert.py")
@@ -234,6 +237,14 @@ def read_config(folder: Path, name: str) -> EHRBertConfig:
             )
         own = {*EHRBertConfig.__annotations__, "architectures"}
         return EHRBertConfig(**{key: value for key, value in stored.items() if key in own})
+
+
+def write_weights(weights: dict[str, torch.Tensor], path: Path) -> None:
+    """Safetensors puts its metadata in a random order, and the same weights should give the same bytes."""
+    checksum = digest(weights)
+    first, second = b'"format":"pt"', f'"sha256":"{checksum}"'.encode()
+    content = save(weights, metadata={"format": "pt", "sha256": checksum})
+    path.write_bytes(content.replace(second + b"," + first, first + b"," + second, 1))
 
 
 def read_weights(folder: Path, name: str) -> dict[str, torch.Tensor]:

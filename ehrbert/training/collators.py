@@ -1,5 +1,6 @@
 """Batches, cut by slicing from windows that were encoded once. A data set row is only a window's number and length."""
 
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -20,9 +21,7 @@ def window_dataset(encoded: Encoded, rows: np.ndarray, *, training: bool) -> Dat
     """Rows for evaluation are put in order of length, which saves padding."""
     if not training:
         rows = rows[np.argsort(encoded.sequences.lengths[rows], kind="stable")]
-    return Dataset.from_dict(
-        {"row": rows, "length": encoded.sequences.lengths[rows], "training": np.full(len(rows), training)}
-    )
+    return Dataset.from_dict({"row": rows, "length": encoded.sequences.lengths[rows]})
 
 
 @dataclass
@@ -64,16 +63,19 @@ class MaskingCollator:
     vocab_size: int
 
     def __call__(self, examples: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-        batch = self.encoded.batch(np.array([example["row"] for example in examples]))
+        rows = np.array([example["row"] for example in examples])
+        batch = self.encoded.batch(rows)
         batch.pop("summaries", None)
-        # Evaluation masks the same codes each time, so that epochs can be compared.
-        generator = None if examples[0]["training"] else torch.Generator().manual_seed(examples[0]["row"])
+        # Training draws new batches each epoch, and so new masks. Evaluation and a resumed run repeat theirs.
+        generator = torch.Generator().manual_seed(zlib.crc32(rows.tobytes()))
         tokens = batch["input_ids"]
         chosen, action = torch.rand(2, *tokens.shape, generator=generator)
         masked = (chosen < MASKED_SHARE) & (tokens >= FIRST_CODE)
         other = torch.randint(FIRST_CODE, self.vocab_size, tokens.shape, generator=generator)
         corrupted = torch.where(action < HIDDEN, MASK, torch.where(action < HIDDEN + REPLACED, other, tokens))
+        places = masked.argsort(dim=1, descending=True, stable=True)[:, : max(int(masked.sum(1).max()), 1)]
         return batch | {
+            "places": places,
             "input_ids": torch.where(masked, corrupted, tokens),
             "values": batch["values"] * ~masked,  # the number would give its decile away
             "labels": torch.where(masked, tokens, -100),

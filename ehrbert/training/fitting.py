@@ -1,7 +1,9 @@
 """Pre-train, fine-tune and calibrate one recipe on one split."""
 
+import copy
 import logging
-from dataclasses import dataclass, replace
+import shutil
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +16,10 @@ from ehrbert.baselines.recurrent import RecurrentRegressor
 from ehrbert.errors import EHRBertError
 from ehrbert.model.forecasting_ehrbert import Forecasts, forecast_encoded
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
-from ehrbert.study import Study
-from ehrbert.training.arguments import ProgressBar, stage_arguments
+from ehrbert.output import durable_file
+from ehrbert.study import Study, fingerprint
+from ehrbert.training.arguments import stage_arguments
+from ehrbert.training.callbacks import ProgressBar
 from ehrbert.training.presets import Stage
 from ehrbert.training.task import Task
 from ehrbert.training.trainer import EHRBertTrainer
@@ -30,52 +34,75 @@ class Fitted:
     curves: pd.DataFrame  # stage, epoch, step, training_loss, tuning_loss
 
 
-def fit(task: Task, workdir: Path, shared: dict[str, Any] | None = None) -> Fitted:
-    """`shared` keeps pre-trained models for other recipes on the same split that differ only in their head."""
+def fit(task: Task, progress: Path) -> Fitted:
+    """`progress` must belong to this study, split, seed and starting model. Each stage goes on from what it holds.
+
+    Recipes that differ only in their head share one pre-training there.
+    """
     recipe, curves, pretrained = task.recipe, [], None
     if recipe.pretraining is not None and task.can_pretrain:
-        shared = {} if shared is None else shared
-        key = repr(replace(recipe, config=recipe.config | {"head": None}))
-        if key not in shared:
-            started = task.pretraining_model()
-            shared[key] = (
-                started,
-                run_stage("pre-training", started, recipe.pretraining, task.pretraining_data(), task, workdir),
-            )
-        pretrained, curve = shared[key]
-        curves.append(curve)
+        folder = progress / fingerprint(asdict(replace(recipe, config=recipe.config | {"head": None})))
+        pretrained = task.pretraining_model()
+        curves.append(run_stage("pre-training", pretrained, recipe.pretraining, task.pretraining_data(), task, folder))
     if recipe.architecture == "ehrbert":
         model: Any = task.finetuning_model(pretrained)
     else:
         torch.manual_seed(task.seed)
         mean, std = (torch.from_numpy(of(task.labels[task.is_train], axis=0)) for of in (np.nanmean, np.nanstd))
         model = RecurrentRegressor(recipe.architecture, task.config(None), mean, std)
-    curves.append(run_stage("fine-tuning", model, recipe.finetuning, task.finetuning_data(), task, workdir))
+    folder = progress / fingerprint(asdict(recipe))
+    curves.append(run_stage("fine-tuning", model, recipe.finetuning, task.finetuning_data(), task, folder))
     task.calibrate(model)
     return Fitted(model, task.processor, pd.concat(curves, ignore_index=True))
 
 
-def run_stage(name: str, model: Any, stage: Stage, data: dict[str, Any], task: Task, workdir: Path) -> pd.DataFrame:
-    examples = len(data["train_dataset"])
+def run_stage(name: str, model: Any, stage: Stage, data: dict[str, Any], task: Task, folder: Path) -> pd.DataFrame:
+    """Train `model`, or give it the weights of this stage if they are in `folder`. Returns the loss curves."""
+    finished, examples = folder / f"{name}.pt", len(data["train_dataset"])
+    if finished.exists():
+        log.info("%s is done already", name.capitalize())
+        weights, history = torch.load(finished, "cpu", weights_only=True)
+        model.to("cuda" if torch.cuda.is_available() else "cpu").load_state_dict(weights)
+        return loss_curves(history, name)
     log.info("%s on %s windows", name.capitalize(), f"{examples:,}")
     keywords = stage_arguments(stage, examples=examples, width=task.config(stage).hidden_size, seed=task.seed)
-    arguments = TrainingArguments(output_dir=str(workdir), disable_tqdm=True, **keywords)
-    trainer = EHRBertTrainer(model, arguments, patience=stage.patience, callbacks=[ProgressBar(name)], **data)
-    trainer.remove_callback(PrinterCallback)
+    first_weights = copy.deepcopy(model.state_dict())
+    while (history := _train(name, model, stage, data, keywords, folder / name)) is None:
+        batch_size = keywords["per_device_train_batch_size"]
+        if batch_size % 2:
+            raise EHRBertError(f"the GPU ran out of memory in {name}; free it, or hide it with CUDA_VISIBLE_DEVICES=")
+        log.warning("The GPU ran out of memory, so each batch is now taken in parts of %d", batch_size // 2)
+        keywords |= dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), batch_size // 2)
+        keywords["gradient_accumulation_steps"] = stage.batch_size // (batch_size // 2)
+        model.load_state_dict(first_weights)
+    with durable_file(finished) as file:
+        torch.save((model.state_dict(), history), file)
+    shutil.rmtree(folder / name, ignore_errors=True)
+    return loss_curves(history, name)
+
+
+def _train(name: str, model: Any, stage: Stage, data: dict[str, Any], keywords: dict, folder: Path) -> list | None:
+    """The trainer's log, or None if the GPU ran out of memory."""
+    arguments = TrainingArguments(output_dir=str(folder), disable_tqdm=True, **keywords)
+    trainer = None
     try:
+        trainer = EHRBertTrainer(
+            model, arguments, patience=stage.patience, snapshots=folder, callbacks=[ProgressBar(name)], **data
+        )
+        trainer.remove_callback(PrinterCallback)
         trainer.train()
+        return trainer.state.log_history
     except torch.OutOfMemoryError:
-        raise EHRBertError(
-            f"the GPU ran out of memory in {name}; free it, or hide it with CUDA_VISIBLE_DEVICES="
-        ) from None
-    trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # or it would stay in bf16
-    return loss_curves(trainer, name)
+        return None
+    finally:
+        if trainer is not None:
+            trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # or it would stay in bf16
 
 
-def loss_curves(trainer: EHRBertTrainer, name: str) -> pd.DataFrame:
-    history = pd.DataFrame(trainer.state.log_history).reindex(columns=["epoch", "step", "loss", "eval_loss"])
-    history = history.groupby("step", as_index=False).first()
-    return history.rename(columns={"loss": "training_loss", "eval_loss": "tuning_loss"}).assign(stage=name)
+def loss_curves(history: list[dict[str, float]], name: str) -> pd.DataFrame:
+    table = pd.DataFrame(history).reindex(columns=["epoch", "step", "loss", "eval_loss"])
+    table = table.groupby("step", as_index=False).first()
+    return table.rename(columns={"loss": "training_loss", "eval_loss": "tuning_loss"}).assign(stage=name)
 
 
 def forecast_cohort(model: Any, processor: EHRBertProcessor, study: Study, rows: np.ndarray) -> Forecasts:

@@ -61,6 +61,7 @@ FORECAST = Recipe(
 )
 
 PAPER = Recipe(
+    config={"forecasts_in_bf16": True},
     pretraining=Stage(epochs=50, learning_rate=3e-5, batch_size=32),
     finetuning=Stage(
         epochs=20,
@@ -77,9 +78,9 @@ RECIPES = {
     "retain": Recipe(architecture="retain", finetuning=replace(RECURRENT, batch_size=100)),
     "dipole": Recipe(architecture="dipole", finetuning=replace(RECURRENT, batch_size=100)),
     "stagenet": Recipe(architecture="stagenet", finetuning=RECURRENT),
-    "behrt": replace(PAPER, without=ONLY_CONDITIONS, config={"head": "linear"}),
+    "behrt": replace(PAPER, without=ONLY_CONDITIONS, config=PAPER.config | {"head": "linear"}),
     "only_conditions": replace(PAPER, without=ONLY_CONDITIONS),
-    "no_mtr": replace(PAPER, config={"head": "linear"}),
+    "no_mtr": replace(PAPER, config=PAPER.config | {"head": "linear"}),
     "paper": PAPER,
     "ehrbert": FORECAST,
 }

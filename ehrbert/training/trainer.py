@@ -1,27 +1,53 @@
-"""`Trainer`, with Equation 2 kept exact under accumulation and across ranks, and the best epoch kept in memory."""
+"""`Trainer`, with Equation 2 kept exact under accumulation and across ranks, and runs that resume by themselves."""
 
+import logging
 import math
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate import DistributedType
 from huggingface_hub import HfApi
 from torch.utils.data import SequentialSampler
-from transformers import EvalPrediction, Trainer, TrainerCallback
+from transformers import EvalPrediction, Trainer
+from transformers.trainer_utils import get_last_checkpoint
 
 from ehrbert.errors import EHRBertError
+from ehrbert.model.kernels_ehrbert import fast_gpu
 from ehrbert.model.layers_ehrbert import masked_mse
-from ehrbert.model.saving_ehrbert import open_repository
+from ehrbert.model.saving_ehrbert import MLM_HEAD, open_repository
+from ehrbert.training.allocator import keeping_freed_memory
+from ehrbert.training.callbacks import KeepBest, Snapshots
 from ehrbert.training.collators import LengthSampler
+from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, FixedShapes, GraphedSteps
+
+log = logging.getLogger("ehrbert")
+GRAPHABLE = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
 
 class EHRBertTrainer(Trainer):
-    """Trains `EHRBertForMaskedLM` and `EHRBertForMultiTargetRegression`. With `patience`, it stops early."""
+    """Trains `EHRBertForMaskedLM` and `EHRBertForMultiTargetRegression`.
 
+    Args:
+        patience: Stop after this many evaluations without a gain, and end on the best weights.
+        snapshots: A folder of this run's own. Training saves there every few seconds, and goes on from what it finds.
+            It is not used if the arguments set a `save_strategy`.
+        graphs: Run each step as a CUDA graph. By default, on a GPU if `EHRBERT_FAST_GPU=1`.
+    """
+
+    data_collator: Any
     compute_metrics: Any
 
-    def __init__(self, *args: Any, patience: int | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        patience: int | None = None,
+        snapshots: Path | None = None,
+        graphs: bool | None = None,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(*args, **kwargs)
         self.args.remove_unused_columns = False  # the collators need the row numbers
         self.args.average_tokens_across_devices = True
@@ -32,8 +58,47 @@ class EHRBertTrainer(Trainer):
             self.args.prediction_loss_only = True
         elif self.compute_metrics is None:
             self.compute_metrics = regression_metrics
-        if patience is not None:
-            self.add_callback(KeepBest(patience))
+        self.keep_best = None if patience is None else KeepBest(patience)
+        self.snapshots = Snapshots(snapshots) if snapshots and self.args.save_strategy == "no" else None
+        for callback in filter(None, (self.keep_best, self.snapshots)):
+            self.add_callback(callback)
+        self.graphs = (fast_gpu() and self.args.device.type == "cuda") if graphs is None else graphs
+        # Recurrent baselines change shape with the data; fp16, DataParallel and sharding need the stock step.
+        self.graphs &= hasattr(self.model, "ehrbert") and not self.args.fp16 and self.args.n_gpu < 2
+        self.graphs &= self.accelerator.distributed_type in GRAPHABLE
+        self.graphed: GraphedSteps | None = None
+        if self.graphs:
+            self.data_collator = FixedShapes(self.data_collator)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        checkpoint = resume_from_checkpoint
+        if checkpoint is True:
+            checkpoint = get_last_checkpoint(self.args.output_dir) or True  # the stock error says that there is none
+        elif not checkpoint and self.snapshots and (newest := self.snapshots.newest()):
+            log.info("Going on from step %s", newest.name.rpartition("-")[2])
+            checkpoint = str(newest)
+        if self.keep_best and not isinstance(checkpoint, bool | None):
+            self.keep_best.restore(Path(checkpoint))
+        try:
+            with keeping_freed_memory():
+                return super().train(checkpoint, *args, **kwargs)
+        finally:
+            self.graphed = None
+
+    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+        if not self.graphs:
+            return super().training_step(model, inputs, num_items_in_batch)
+        if self.graphed is None:
+            examples = (self.state.max_steps - self.state.global_step) * self.args.train_batch_size
+            is_long = examples * self.args.gradient_accumulation_steps >= MIN_EXAMPLES_TO_COMPILE
+            compiled = self.args.torch_compile or (is_long and shutil.which("cc") is not None)
+            self.graphed = GraphedSteps(self.model, compiled=compiled)
+        if not self.model.training:
+            self.model.train()
+        loss = self.graphed(self._prepare_inputs(inputs) | {"num_items_in_batch": num_items_in_batch})
+        if self.args.world_size > 1 and self.accelerator.sync_gradients:
+            torch.distributed.all_reduce(self.graphed.total)
+        return loss * self.args.world_size  # the log takes the mean over ranks, of parts that add up
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
         """Count labels for each target over the whole step; the stock count is one number, and counts NaN."""
@@ -52,12 +117,30 @@ class EHRBertTrainer(Trainer):
             dataset, "column_names", ()
         ):
             return super()._get_train_sampler(train_dataset)
-        step = self.args.train_batch_size * self.args.world_size
+        step = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
         return LengthSampler(dataset.with_format("numpy")[:]["length"], step, self.args.seed)
 
     def _get_eval_sampler(self, eval_dataset: Any) -> SequentialSampler:
         """Grouping by length would reorder `predict()`, and give people each other's forecasts."""
         return SequentialSampler(eval_dataset)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self.snapshots.folder) if self.snapshots else super()._get_output_dir(trial)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+        checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+        if self.keep_best and self.args.should_save:
+            self.keep_best.save(checkpoint)
+        if self.snapshots:
+            self.accelerator.wait_for_everyone()  # each rank writes the state of its own random numbers
+            if self.is_world_process_zero():
+                self.snapshots.seal(checkpoint)
+
+    def _issue_warnings_after_load(self, load_result: Any) -> None:
+        """A checkpoint stores tied weights once, and may hold another class's head. Nothing else may be missing."""
+        if missing := set(load_result.missing_keys) - {f"{MLM_HEAD}decoder.weight"}:
+            raise EHRBertError(f"the checkpoint to resume from lacks the weights {min(missing)}")
 
     def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
         """Open the repository before training, so that a missing token or a public repository shows at once."""
@@ -89,7 +172,7 @@ class EHRBertTrainer(Trainer):
         return 0
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if not math.isfinite(logs.get("loss", 0)):
+        if not math.isfinite(logs.get("loss", logs.get("train_loss", 0))):
             raise EHRBertError(
                 f"the training loss stopped being finite by step {self.state.global_step}; lower the learning rate"
             )
@@ -99,22 +182,3 @@ class EHRBertTrainer(Trainer):
 def regression_metrics(prediction: EvalPrediction) -> dict[str, float]:
     """Equation 2 over all gathered forecasts. It replaces `eval_loss`, which would be a mean over uneven batches."""
     return {"loss": float(masked_mse(torch.as_tensor(prediction.predictions), torch.as_tensor(prediction.label_ids)))}
-
-
-class KeepBest(TrainerCallback):
-    """Stop when the evaluation loss has not fallen for `patience` rounds, and end on the best weights."""
-
-    def __init__(self, patience: int) -> None:
-        self.patience, self.waited, self.best_loss = patience, 0, math.inf
-        self.best: dict[str, torch.Tensor] = {}
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, *, model: Any, metrics: dict, **kwargs: Any) -> None:
-        self.waited += 1
-        if metrics["eval_loss"] < self.best_loss:
-            self.waited, self.best_loss = 0, metrics["eval_loss"]
-            self.best = {name: tensor.detach().clone() for name, tensor in model.state_dict().items()}
-        control.should_training_stop |= self.waited >= self.patience
-
-    def on_train_end(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
-        if self.best:
-            model.load_state_dict(self.best)

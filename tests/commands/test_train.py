@@ -47,7 +47,7 @@ def test_held_out_people_reach_nothing_that_is_fitted_and_a_seed_repeats(tmp_pat
     held_out = assign_splits(events["person_id"]) == "held_out"
     changed = events.assign(value=events["value"] + 25 * held_out)
     changed = pd.concat([changed, changed[held_out].assign(code="theirs alone", value=np.nan)])
-    first, second = (fit(task_of(table), tmp_path) for table in (events, changed))
+    first, second = fit(task_of(events), tmp_path / "first"), fit(task_of(changed), tmp_path / "second")
     assert first.processor.to_dict() == second.processor.to_dict()
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
 
@@ -72,13 +72,13 @@ def test_masking_takes_15_percent_of_codes_80_10_10_and_hides_their_values():
     task = task_of(cohort_table(1500), PAPER)
     data = task.pretraining_data()
     examples = data["train_dataset"].to_list() * 5
-    torch.manual_seed(0)
     batch, plain = (
         data["data_collator"](examples),
         task.encoded.batch(np.array([e["row"] for e in examples]))["input_ids"],
     )
     masked, codes = batch["labels"] != -100, plain > 5
     assert not (masked & ~codes).any()
+    assert torch.equal(masked.gather(1, batch["places"]).sum(1), masked.sum(1))
     assert torch.equal(batch["labels"][masked], plain[masked])
     assert torch.equal(batch["input_ids"][~masked], plain[~masked])
     assert not batch["values"][masked].any()

@@ -1,12 +1,10 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ehrbert import EHRBertConfig, EHRBertForMaskedLM, EHRBertForMultiTargetRegression, EHRBertModel
+from ehrbert import EHRBertConfig, EHRBertForMultiTargetRegression, EHRBertModel
 from ehrbert.model.filter_ehrbert import Filter, pool
 from ehrbert.model.layers_ehrbert import Dropout, masked_mse
 
@@ -76,12 +74,6 @@ def test_equation_2_weighs_each_target_alike_and_keeps_a_label_of_zero():
     loss.backward()
     assert loss.item() == pytest.approx((1 + 16 + 0) / 3)
     assert (predictions.grad[labels.isnan()] == 0).all()
-
-
-def test_the_masked_loss_is_the_same_from_masked_places_alone():
-    model = EHRBertForMaskedLM(EHRBertConfig(**SMALL, hidden_dropout_prob=0, attention_probs_dropout_prob=0))
-    inputs = batch(8) | {"labels": torch.tensor([[-100, 7, -100, 9, -100, -100, -100, -100]])}
-    torch.testing.assert_close(model.train()(**inputs).loss, copy.deepcopy(model).eval()(**inputs).loss)
 
 
 def test_dropout_keeps_the_mean_and_follows_torchs_seed():

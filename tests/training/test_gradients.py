@@ -37,7 +37,7 @@ def problem(kind):
 
 
 def gradients(model):
-    return {name: weight.grad.clone() for name, weight in model.named_parameters()}
+    return {name: weight.grad.cpu().clone() for name, weight in model.named_parameters()}
 
 
 def full_batch(kind):
@@ -47,8 +47,8 @@ def full_batch(kind):
     return gradients(model), loss.item()
 
 
-def one_step(kind, batch_size, accumulation, folder):
-    """The gradient, the evaluation loss and the world size."""
+def one_step(kind, batch_size, accumulation, graphs, folder, on_gpu=False):
+    """The second step's gradient, the evaluation loss and the world size."""
     model, batch = problem(kind)
     found = []
 
@@ -57,14 +57,17 @@ def one_step(kind, batch_size, accumulation, folder):
             found.append(gradients(model))
 
     arguments = TrainingArguments(
-        str(folder), use_cpu=True, max_steps=1, learning_rate=0, max_grad_norm=0, save_strategy="no", report_to="none",
+        str(folder), use_cpu=not on_gpu, max_steps=2, learning_rate=0, max_grad_norm=0, save_strategy="no",
         per_device_train_batch_size=batch_size, gradient_accumulation_steps=accumulation, per_device_eval_batch_size=3,
-        ddp_find_unused_parameters=False, disable_tqdm=True,
+        ddp_find_unused_parameters=False, disable_tqdm=True, report_to="none", logging_steps=1,
     )  # fmt: skip
     rows = [{name: column[row] for name, column in batch.items()} for row in range(PEOPLE)]
-    trainer = ehrbert.EHRBertTrainer(model, arguments, train_dataset=rows, eval_dataset=rows, callbacks=[Record()])
-    trainer.train()
-    return found[0], trainer.evaluate()["eval_loss"], arguments.world_size
+    data = {"train_dataset": rows, "eval_dataset": rows}
+    trainer = ehrbert.EHRBertTrainer(model, arguments, graphs=graphs, callbacks=[Record()], **data)
+    assert trainer.graphs == graphs
+    loss = trainer.train().training_loss
+    assert loss == pytest.approx(full_batch(kind)[1], rel=1e-4)
+    return found[1], trainer.evaluate()["eval_loss"], arguments.world_size
 
 
 def assert_as_full_batch(kind, gradient, eval_loss):
@@ -80,8 +83,11 @@ def assert_as_full_batch(kind, gradient, eval_loss):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("accumulation", [1, 8])
-def test_accumulation(kind, accumulation, tmp_path):
-    assert_as_full_batch(kind, *one_step(kind, PEOPLE // accumulation, accumulation, tmp_path)[:2])
+@pytest.mark.parametrize("graphs", [False, True])
+def test_accumulation(kind, accumulation, graphs, tmp_path):
+    """Where there is a GPU it is used, and the graphs are then real ones."""
+    found = one_step(kind, PEOPLE // accumulation, accumulation, graphs, tmp_path, torch.cuda.device_count() == 1)
+    assert_as_full_batch(kind, *found[:2])
 
 
 def test_two_ranks_with_accumulation(tmp_path):
@@ -101,12 +107,13 @@ def test_two_ranks_with_accumulation(tmp_path):
         for rank in ranks:
             rank.kill()
     for rank in "01":
-        for kind, (gradient, eval_loss, world_size) in torch.load(tmp_path / f"{rank}.pt").items():
+        for (kind, _), (gradient, eval_loss, world_size) in torch.load(tmp_path / f"{rank}.pt").items():
             assert world_size == 2
             assert_as_full_batch(kind, gradient, eval_loss)
 
 
 if __name__ == "__main__":
-    torch.save({kind: one_step(kind, 2, 4, sys.argv[1]) for kind in KINDS}, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
+    steps = {(kind, graphs): one_step(kind, 2, 4, graphs, sys.argv[1]) for kind in KINDS for graphs in (False, True)}
+    torch.save(steps, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()

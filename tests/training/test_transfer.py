@@ -45,7 +45,7 @@ def old(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def task(old, tmp_path_factory):
-    return plan_training(None, "all", old, None, 1, {}).prepare(NEW, tmp_path_factory.mktemp("work"))[1]
+    return plan_training(None, "all", old, None, 1, {}).prepare(NEW, *[tmp_path_factory.mktemp("work")] * 2)[1]
 
 
 def test_the_vocabulary_grows_and_old_meanings_stay(task):
@@ -109,7 +109,9 @@ def test_a_model_that_was_only_pretrained_can_be_fine_tuned_but_not_used(task, t
     save_checkpoint(task.pretraining_model(), task.processor, tmp_path / "mlm")
     with pytest.raises(EHRBertError, match="holds no forecasting head"):
         ehrbert.predict(tmp_path / "mlm", NEW)
-    model = plan_training(None, "all", tmp_path / "mlm", None, 2, {}).prepare(NEW, tmp_path)[1].finetuning_model()
+    model = (
+        plan_training(None, "all", tmp_path / "mlm", None, 2, {}).prepare(NEW, tmp_path, tmp_path)[1].finetuning_model()
+    )
     pretrained = load_checkpoint(tmp_path / "mlm", model_class=None)[0]
     torch.testing.assert_close(model.ehrbert.state_dict(), pretrained.ehrbert.cpu().state_dict())
 

@@ -1,0 +1,59 @@
+"""What a run that was cut short may go on from. Each piece lies under a digest of all that it was made from."""
+
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from ehrbert.clinical.catalogue import Catalogue
+from ehrbert.errors import EHRBertError
+from ehrbert.output import PARTIAL
+from ehrbert.prepared import Prepared, is_prepared
+from ehrbert.readers import Source, read
+from ehrbert.study import Study, fingerprint
+
+log = logging.getLogger("ehrbert")
+
+
+def read_once(source: Source, workdir: Path, progress: Path, options: dict[str, Any]) -> Prepared:
+    """Read a source, or open what an earlier run made of the same files. A database may have changed, and is read."""
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
+    if path is None or not os.path.exists(path) or is_prepared(path):  # noqa: PTH110 (a URL may be too long a name)
+        return read(source, workdir=workdir, **options)
+    others = [options[name] for name in ("vocabulary", "targets") if isinstance(options.get(name), str | os.PathLike)]
+    stamps = [stamp for place in (path, *others) for stamp in _stamps(Path(place).expanduser())]
+    settings = {name: value.to_dict() if isinstance(value, Catalogue) else value for name, value in options.items()}
+    kept = progress / f"events-{fingerprint([version('ehrbert'), stamps, settings])}"
+    if kept.exists():
+        try:
+            data = Prepared.open(kept)
+        except EHRBertError:  # the machine went down before it was all on the disk
+            kept.rename(workdir / "damaged")
+        else:
+            log.info("%s is read already", path)
+            return replace(data, name=str(path))
+    data = read(source, workdir=workdir, **options)
+    (workdir / "kept").mkdir()
+    data.save(workdir / "kept", workdir=workdir.resolve())
+    (workdir / "kept").rename(kept)
+    return replace(Prepared.open(kept), name=data.name)
+
+
+def training_folder(progress: Path, study: Study, *settings: Any) -> Path:
+    return progress / f"training-{fingerprint([version('ehrbert'), study.fingerprint, settings])}"
+
+
+def _stamps(place: Path) -> Iterator[tuple]:
+    """No program can change a file and keep its `ctime`."""
+    if place.is_file():
+        files = [Path(f"{place}{suffix}") for suffix in ("", "-wal", ".wal")]  # a database's newest rows lie beside it
+    else:
+        walk = os.walk(place, followlinks=True)
+        files = [Path(folder, name) for folder, _, names in walk for name in names]
+        files = [file for file in files if PARTIAL not in str(file.relative_to(place))]
+    for file in sorted(filter(Path.exists, files)):
+        status = file.stat()
+        yield str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns

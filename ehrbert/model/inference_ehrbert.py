@@ -1,0 +1,38 @@
+"""Run a model over encoded windows, in batches of like length."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from .kernels_ehrbert import fast_gpu, has_bf16
+from .processing_ehrbert import Encoded
+from .records_ehrbert import chunks
+
+# Numbers in a batch's widest activations. On a CPU they should stay in the cache; on a GPU, fill it.
+BATCH_CELLS = {"cpu": 2 << 20, "cuda": 256 << 20}
+
+
+@torch.inference_mode()
+def run_model(model: Any, encoded: Encoded, rows: np.ndarray) -> np.ndarray:
+    """Logits for some of the windows."""
+    if not len(rows):
+        return np.empty((0, encoded.evidence.shape[1]), dtype=np.float32)
+    if model.training:
+        model.eval()
+    config, device = model.config, model.device
+    in_bf16 = config.forecasts_in_bf16 and has_bf16(device.type, config.hidden_size)
+    in_bf16 &= device.type == "cpu" or fast_gpu()
+    order = np.argsort(encoded.sequences.lengths[rows], kind="stable")
+    lengths = encoded.sequences.lengths[rows[order]].astype(np.int64)
+    cells = lengths * (3 * config.hidden_size + config.num_attention_heads * lengths)
+    # Once it has freed a block this large, glibc reuses memory between batches, and the system need not zero it.
+    np.empty(31 << 20, dtype=np.uint8)
+    outputs = []
+    with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
+        for part in chunks(cells, BATCH_CELLS.get(device.type, BATCH_CELLS["cpu"])):
+            batch = encoded.batch(rows[order[part]])
+            if device.type == "cuda" and fast_gpu():  # the next batch is cut while this one runs
+                batch = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}
+            outputs.append(model(**{name: tensor.to(device) for name, tensor in batch.items()}).logits)
+    return torch.cat(outputs).cpu().numpy()[np.argsort(order)]
