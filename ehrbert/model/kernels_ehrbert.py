@@ -40,9 +40,12 @@ def runs_eagerly_on_cpu(tensor: Tensor) -> bool:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """In fp32 `F.linear` calls MKL, which uses half of an AMD core. A 1×1 convolution is the same product in oneDNN."""
-    is_fp32 = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if runs_eagerly_on_cpu(input) and is_fp32 and HAS_ONEDNN and input.shape[:-1].numel() >= MIN_ROWS_FOR_ONEDNN:
+    """In fp32 `F.linear` calls MKL, which uses half of an AMD core. A 1×1 convolution is the same product in oneDNN.
+
+    Its backward pass is slow to set up for each new shape, so training does without it.
+    """
+    is_plain = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
+    if runs_eagerly_on_cpu(input) and is_plain and HAS_ONEDNN and input.shape[:-1].numel() >= MIN_ROWS_FOR_ONEDNN:
         row = input.reshape(1, 1, -1, input.shape[-1]).permute(0, 3, 1, 2)
         # A stride across the single row changes nothing, and makes torch choose oneDNN on one thread too.
         output = F.conv2d(row, weight[..., None, None], bias, stride=(2, 1))
