@@ -80,7 +80,7 @@ def locate(model: Model, revision: str | None) -> str:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Each fault that Transformers would report at length is refused here in one line."""
-    verbosity = transformers_logging.get_verbosity()
+    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
     try:
@@ -89,3 +89,5 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

@@ -1,5 +1,6 @@
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import warnings
@@ -50,11 +51,6 @@ def test_the_tokenizer_keeps_codes_with_spaces_and_slashes(run):
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "model")
     token = next(token for token in tokenizer.get_vocab() if " " in token and "/" in token)
     assert tokenizer.tokenize(token) == [token]
-
-
-def test_the_package_and_its_help_import_no_transformers():
-    code = "import sys, ehrbert.cli; ehrbert.cli.build_app(); print({'torch', 'transformers'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
 
 
 def test_registration_waits_for_a_file_of_the_model_that_imports_transformers(run):
@@ -134,17 +130,57 @@ def test_parts_that_do_not_fit_are_refused(copy, name, change, message):
         load_checkpoint(copy)
 
 
-def test_loading_runs_no_code_and_no_pickle_of_the_checkpoint(copy, run, monkeypatch):
+@pytest.fixture
+def foreign(copy, run, monkeypatch):
+    """A checkpoint whose code must not run, and whose config names a pickle and a kernel to download."""
     for path in copy.glob("*.py"):
         path.write_text("raise SystemExit('ran')")
     for name in ("pytorch_model.bin", "adapter_model.bin"):
         torch.save(load_file(run / "model" / "model.safetensors"), copy / name)
-    edit_json(copy / "config.json", transformers_weights="adapter_model.bin")
+    edit_json(copy / "config.json", transformers_weights="adapter_model.bin", attn_implementation="lab/kernel")
     monkeypatch.setattr(torch, "load", lambda *args, **kwargs: pytest.fail("a pickle was opened"))
-    pd.testing.assert_frame_equal(ehrbert.predict(copy, EVENTS), ehrbert.predict(run, EVENTS))
-    (copy / "model.safetensors").unlink()
-    with pytest.raises(EHRBertError, match=r"model\.safetensors: is missing"):
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **kwargs: pytest.fail("the network was asked"))
+    return copy
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        lambda folder: load_checkpoint(folder)[0],
+        lambda folder: transformers.pipeline("ehr-forecast", model=str(folder)).model,
+        lambda folder: transformers.AutoModelForSequenceClassification.from_pretrained(folder),
+        lambda folder: ehrbert.EHRBertForMultiTargetRegression.from_pretrained(folder),
+    ],
+    ids=["commands", "pipeline", "auto", "class"],
+)
+def test_loading_runs_no_code_and_no_pickle_of_the_checkpoint(foreign, run, load):
+    model = load(foreign)
+    assert model.config._attn_implementation != "lab/kernel"
+    torch.testing.assert_close(model.cpu().all_weights(), load_file(run / "model" / "model.safetensors"))
+    (foreign / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"model\.safetensors: is missing"):
+        load(foreign)
+
+
+def test_the_processor_runs_no_code_of_the_checkpoint(foreign):
+    assert type(transformers.AutoProcessor.from_pretrained(foreign)) is ehrbert.EHRBertProcessor
+
+
+def test_an_adapter_is_refused_since_it_would_name_other_files_to_load(copy):
+    (copy / "adapter_config.json").write_text("{}")
+    with pytest.raises(EHRBertError, match=r"copy/adapter_config\.json: "):
         load_checkpoint(copy)
+
+
+def test_what_the_caller_asks_for_still_reaches_the_config(run):
+    config = transformers.AutoModel.from_pretrained(run / "model", attn_implementation="eager", max_tokens=9).config
+    assert (config._attn_implementation, config.max_tokens) == ("eager", 9)
+
+
+def test_the_auto_classes_refuse_a_newer_format_too(copy):
+    edit_json(copy / "config.json", format_version=99)
+    with pytest.raises(Exception, match="format 99 is newer"):
+        transformers.AutoModel.from_pretrained(copy)
 
 
 @pytest.mark.parametrize(

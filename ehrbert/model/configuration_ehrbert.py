@@ -1,5 +1,6 @@
 """The model's configuration. The defaults are the shape of the paper's model."""
 
+from dataclasses import fields
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
@@ -70,7 +71,7 @@ class EHRBertConfig(PreTrainedConfig):
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
         """A file's other settings are dropped: some name a pickle to open, or a kernel to download and run."""
-        known = {*cls.__dataclass_fields__, "auto_map", "custom_pipelines", "output_attentions", "_commit_hash"}
+        known = {field.name for field in fields(cls)} | {"auto_map", "custom_pipelines", "output_attentions"}
         return super().from_dict({key: value for key, value in config_dict.items() if key in known}, **kwargs)
 
     def validate_shape(self) -> None:
