@@ -30,6 +30,10 @@ def test_each_command_shows_an_example(command):
     assert f"Example: ehrbert {command} " in CliRunner().invoke(build_app(), [command, "--help"]).output
 
 
+def test_help_describes_the_arguments():
+    assert "An OMOP, MEDS" in CliRunner().invoke(build_app(), "prepare --help").output
+
+
 def test_every_model_is_in_the_help_of_compare():
     assert set(re.findall(r"\w+", MODELS_HELP.partition(":")[2])) == set(MODELS)
 
