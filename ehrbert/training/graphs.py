@@ -33,7 +33,7 @@ class FixedShapes:
         spare = length - batch["input_ids"].shape[1]
         for name in batch.keys() & TOKEN_COLUMNS:
             batch[name] = F.pad(batch[name], (0, spare))
-        if not batch["labels"].is_floating_point():
+        if "labels" in batch and not batch["labels"].is_floating_point():
             batch["labels"] = F.pad(batch["labels"], (0, spare), value=-100)
         if "places" in batch:  # the added ones point at [CLS], which has no label
             places = batch["places"].shape[1]
