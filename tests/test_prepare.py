@@ -67,6 +67,23 @@ def test_a_damaged_folder_is_refused_by_name(folder, name, damage):
         read(folder).events()
 
 
+def test_any_changed_byte_is_found(folder):
+    for path in folder.glob("*/*.parquet"):
+        content = path.read_bytes()
+        for place in range(0, len(content), 211):
+            path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+            with pytest.raises(EHRBertError, match=f"{path.name}: is missing or damaged"):
+                read(folder)
+        path.write_bytes(content)
+
+
+def test_a_copy_that_lost_its_manifest_is_not_taken_for_plain_meds(folder):
+    for name in (MANIFEST, "audit.csv", "target_audit.csv"):
+        (folder / name).unlink()
+    with pytest.raises(EHRBertError, match=f"{MANIFEST}: is missing"):
+        read(folder)
+
+
 def test_a_folder_of_the_first_format_still_opens():
     found = read(Path(__file__).parent / "data" / "prepared-v1")
     assert list(found.people.person_id) == ["-2", "6", str(BIG_ID)] and len(found.events()) == 19

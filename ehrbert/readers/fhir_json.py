@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns
-from ehrbert.readers.files import check_unpacked, coalesced, open_bytes, reading
+from ehrbert.readers.files import coalesced, open_bytes
 
 BLOCK = 16 << 20  # bytes of JSON parsed at a time
 MAX_DOCUMENT = 512 << 20  # bytes in one bundle or line, unpacked
@@ -195,14 +195,14 @@ def _texts(parts: list[pa.Array], first_document: int) -> pa.Table:
 
 def _documents(path: Path) -> Iterator[tuple[int, pa.Array]]:
     """JSON texts with the number of the first one's line: the lines of an NDJSON file, or else the whole file."""
-    with reading(path), open_bytes(path) as stream:
+    with open_bytes(path) as (stream, check_size):
         held = bytearray(stream.read(BLOCK).removeprefix(b"\xef\xbb\xbf"))
         first = held[: 1 << 20].lstrip().partition(b"\n")[0].rstrip()
         by_line = "ndjson" in path.name.lower() or (first.endswith(b"}") and first.count(b"{") == first.count(b"}"))
         line, unpacked = 1, len(held)
         while held:
             more = stream.read(BLOCK)
-            check_unpacked(path, unpacked := unpacked + len(more))
+            check_size(unpacked := unpacked + len(more))
             if end := len(held) if not more else held.rfind(b"\n") + 1 if by_line else 0:
                 text = pa.array([bytes(held[:end]).removesuffix(b"\n")]).cast(pa.string())
                 texts = pc.split_pattern(text, "\n").flatten() if by_line else text

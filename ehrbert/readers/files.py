@@ -71,15 +71,17 @@ def reading(path: Path) -> Iterator[None]:
         raise EHRBertError(f"{path}: {cause}") from None
 
 
-def open_bytes(path: Path) -> pa.NativeFile:
+@contextmanager
+def open_bytes(path: Path) -> Iterator[tuple[pa.NativeFile, Callable[[int], None]]]:
+    """The file's content, unpacked, and a check to call with the number of bytes taken from it so far."""
     codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(path.suffix.lower())
-    return pa.input_stream(str(path), compression=codec)
 
+    def check_size(size: int) -> None:
+        if size > ALWAYS_UNPACKED and size > MAX_RATIO * file.tell():
+            raise EHRBertError(f"{path}: unpacks to over {MAX_RATIO} times its size; if that is right, unpack it first")
 
-def check_unpacked(path: Path, size: int) -> None:
-    """`size` is how many bytes the file has given so far."""
-    if size > ALWAYS_UNPACKED and size > MAX_RATIO * path.stat().st_size:
-        raise EHRBertError(f"{path}: unpacks to over {MAX_RATIO} times its size; if that is right, unpack it first")
+    with reading(path), pa.OSFile(str(path)) as file, pa.input_stream(file, compression=codec) as stream:
+        yield stream, check_size
 
 
 def chosen_places(table: Table, names: Sequence[str], wanted: Collection[str]) -> list[int]:

@@ -19,12 +19,10 @@ from ehrbert.readers.files import (
     MAX_LINE,
     NOT_UTF8,
     IsHeader,
-    check_unpacked,
     chosen_places,
     coalesced,
     header_key,
     open_bytes,
-    reading,
 )
 from ehrbert.readers.staging import read_ahead
 
@@ -35,7 +33,7 @@ class TextTable:
     def __init__(self, path: Path, is_header: IsHeader, unquoted_tabs: bool) -> None:
         self.name, self._path = str(path), path
         self.skipped: Counter[str] = Counter()
-        with open_bytes(self._path) as stream:
+        with open_bytes(path) as (stream, _):
             start = stream.read(1 << 18)
         if b"\0" in start:
             raise EHRBertError(f"{path}: {NOT_UTF8}")
@@ -64,7 +62,7 @@ class TextTable:
     def _blocks(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         odd_rows = _OddRows(self.skipped)
         headers = [name if name in names else f"unread {place}" for place, name in enumerate(self.columns)]
-        with reading(self._path), open_bytes(self._path) as stream:
+        with open_bytes(self._path) as (stream, check_size):
             stream.read(self._header_bytes)
             try:
                 blocks = pa.csv.open_csv(
@@ -84,7 +82,7 @@ class TextTable:
                     ),
                 )
                 for number, block in enumerate(blocks):
-                    check_unpacked(self._path, number * MAX_LINE)
+                    check_size(number * MAX_LINE)
                     yield self._without_headers(block)
             except pa.ArrowInvalid as error:
                 if odd_rows.fault:

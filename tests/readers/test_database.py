@@ -18,8 +18,8 @@ import sqlglot
 from ehrbert.errors import EHRBertError
 from ehrbert.readers import read
 from ehrbert.readers.database import Address, DatabaseTable, connect
-from ehrbert.readers.folders import find_tables
 from ehrbert.readers.exports.omop import TABLES
+from ehrbert.readers.folders import find_tables
 from ehrbert.readers.omop_rows import LAYOUTS
 from tests.readers.samples import assert_same, omop_tables
 

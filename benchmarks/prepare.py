@@ -1,0 +1,80 @@
+"""`ehrbert prepare` on 13 million OMOP rows, against meds_etl on the same files and cores.
+
+meds_etl pins older versions of `meds` and Polars, so it is installed in an environment of its own. It converts and
+sorts; `prepare` also cleans, converts units and audits.
+"""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from common import EHRBERT, WORK, Cost, measure, print_table, simulated
+
+PATIENTS = 85_000
+CORES = len(os.sched_getaffinity(0))
+# Backend, shards and processes. With one process, Polars uses every core itself.
+PEER_SETTINGS = [("polars", 1, 1), ("polars", CORES, CORES), ("cpp", CORES, 1), ("cpp", CORES, CORES)]
+PEER_NEEDS = {  # columns that OMOP leaves optional
+    "measurement": b",measurement_source_value,value_source_value,value_as_concept_id",
+    "visit_occurrence": b",discharged_to_concept_id",
+}
+
+
+def install_peer() -> Path:
+    program = WORK / "meds-etl" / "bin" / "meds_etl_omop"
+    if not program.exists():
+        measure(sys.executable, "-m", "venv", program.parents[1])
+        measure(program.with_name("python"), "-m", "pip", "install", "meds_etl[cpp]==0.3.11", "polars<2")
+    return program
+
+
+def export() -> Path:
+    """The simulated export, with the columns in `PEER_NEEDS` added empty."""
+    folder = WORK / "prepare-input"
+    if not folder.exists():
+        partial = folder.with_suffix(".partial")
+        partial.mkdir(parents=True, exist_ok=True)
+        for table in simulated(PATIENTS).glob("*.csv"):
+            added = PEER_NEEDS.get(table.stem, b"")
+            with table.open("rb") as old, (partial / table.name).open("wb") as new:
+                new.write(old.readline().replace(b"\n", added + b"\n"))
+                while block := old.read(1 << 20):
+                    new.write(block.replace(b"\n", b"," * added.count(b",") + b"\n"))
+        partial.rename(folder)
+    return folder
+
+
+def afresh(*command: object) -> Cost:
+    """Run a command whose last argument is the folder that it writes."""
+    shutil.rmtree(str(command[-1]), ignore_errors=True)
+    return measure(*command)
+
+
+def main() -> None:
+    source, peer, out = export(), install_peer(), WORK / "prepare-output"
+    costs = {
+        f"meds_etl, {backend}, {shards} shards, {processes} processes": afresh(
+            peer, "--backend", backend, "--num_shards", shards, "--num_proc", processes, source, out
+        )
+        for backend, shards, processes in dict.fromkeys(PEER_SETTINGS)
+    }
+    best = min(cost.seconds for cost in costs.values())
+    costs["ehrbert prepare"] = afresh(*EHRBERT, "prepare", source, "--out", out)
+    rows = sum(int(line.rpartition(",")[2]) for line in (out / "audit.csv").read_text().splitlines()[1:])
+    shutil.rmtree(out)
+    table = [
+        {
+            "Program": name,
+            "Seconds": cost.seconds,
+            "CPU seconds": cost.cpu_seconds,
+            "GB": cost.gigabytes,
+            "Times as fast as meds_etl's best": best / cost.seconds,
+        }
+        for name, cost in costs.items()
+    ]
+    print_table(f"{rows:,} OMOP rows in CSV files to MEDS, on {CORES} cores", table)
+
+
+if __name__ == "__main__":
+    main()
