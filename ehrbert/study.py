@@ -5,10 +5,12 @@ import json
 import logging
 from dataclasses import asdict, dataclass
 from functools import cached_property
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ehrbert.cohort.design import Design
 from ehrbert.cohort.selection import Cohort, select_cohort
@@ -41,16 +43,11 @@ class Study:
     def fingerprint(self) -> str:
         """Changes with the data or the design, so that work kept from another study is never taken for this one's."""
         records, digest = self.cohort.records, hashlib.sha256()
-        digest.update(records.birth)
-        before = 0
-        for part in records.split():
-            digest.update(part.person + np.int32(before))
-            before += len(part)
-        digest.update(records.day)
-        for part in records.split():
-            digest.update(part.item.astype(np.int32))
-        digest.update(records.value)
-        digest.update(records.starts_visit)
+        starts = accumulate(map(len, records.split()), initial=0)
+        person = (part.person + np.int32(start) for part, start in zip(records.split(), starts, strict=False))
+        item = (part.item.astype(np.int32) for part in records.split())
+        for array in chain([records.birth], person, [records.day], item, [records.value, records.starts_visit]):
+            digest.update(array.data)
         people = pd.DataFrame({name: getattr(records, name) for name in DEMOGRAPHICS}).assign(
             id=self.person_ids, split=self.split
         )
@@ -70,6 +67,7 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None) -> 
         people = people.iloc[np.argsort(hash_to_unit(people["person_id"], "subsample"))[:subsample]]
         shards = (shard.filter(np.isin(shard["subject_id"].to_numpy(), people["subject_id"])) for shard in shards)
     records = Records.from_shards(shards)
+    pa.default_memory_pool().release_unused()  # reading is over, and NumPy cannot use what Arrow keeps
     targets = data.catalogue.to_dict()["targets"]
     cohort = select_cohort(records, targets, design, everyone=len(people), dated=data.dated, name=data.name)
     for step in cohort.flow.itertuples():

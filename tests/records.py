@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ehrbert.model.records_ehrbert import Records
 
@@ -16,14 +17,13 @@ def records_of(rows, birth=-10_000):
         {"subject_id": table["subject_id"].unique(), "day": birth, "code": "MEDS_BIRTH", "kind": "birth"}
     )
     table = pd.concat([table, births], ignore_index=True)
-    return Records.from_events(
-        table.assign(
-            time=pd.to_datetime(table["day"], unit="D"),
-            numeric_value=table["value"].astype(float),
-            visit_id=table["visit_id"].astype("Int64"),
-            unit="",
-        )
+    table = table.assign(
+        time=pd.to_datetime(table["day"], unit="D"),
+        numeric_value=table["value"].astype(float),
+        visit_id=table["visit_id"].astype("Int64"),
+        unit="",
     )
+    return Records.from_events(pa.Table.from_pandas(table))
 
 
 def cohort_table(people, seed=0, years=10):

@@ -1,5 +1,6 @@
 """The baselines that a reviewer asks for, on each person's summaries. Each is tuned on the people it is fitted to."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,6 +16,8 @@ from ehrbert.study import Study
 from ehrbert.training.linear import blocks, column_scales
 from ehrbert.training.presets import Recipe
 from ehrbert.training.vocabulary import fit_processor
+
+log = logging.getLogger("ehrbert")
 
 SUMMARIES = {"measurements": 60, "codes": 300}
 MAX_PEOPLE = 100_000  # beyond this the fits no longer change, and only their cost grows
@@ -117,6 +120,8 @@ def forecast_baselines(
     processor = fit_processor(study, fitted, replace(recipe, scaling="standard"))
     processor.summaries = {name: min(most, len(getattr(processor, name))) for name, most in SUMMARIES.items()}
     known = np.flatnonzero(fitted[cohort.windows.person])
+    if len(known) > MAX_PEOPLE:
+        log.info("The baselines are fitted to %s of %s people, drawn at random", f"{MAX_PEOPLE:,}", f"{len(known):,}")
     known = np.sort(np.random.default_rng(seed).permutation(known)[:MAX_PEOPLE])
     table, fits = _summaries(processor, cohort.records, cohort.windows[known]), []
     for number, target in enumerate(processor.target_names):

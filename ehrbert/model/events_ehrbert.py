@@ -49,7 +49,7 @@ class Columns(dict[str, pa.Array]):
         return pa.nulls(len(next(iter(self.values()))), pa.string())
 
 
-def to_events(frame: pd.DataFrame, catalogue: dict[str, Any]) -> tuple[pd.DataFrame, pd.DataFrame, bool]:
+def to_events(frame: pd.DataFrame, catalogue: dict[str, Any]) -> tuple[pa.Table, pd.DataFrame, bool]:
     """Clean MEDS events or a plain long table. Returns the events, the people, and whether times are real dates."""
     names = {str(name).strip().lower(): name for name in frame.columns}
     is_meds = holds_meds_events(names)
@@ -73,10 +73,8 @@ def to_events(frame: pd.DataFrame, catalogue: dict[str, Any]) -> tuple[pd.DataFr
     ]:
         log.warning("Rows left out: %s", ", ".join(reasons))
 
-    events = table.cast(SCHEMA).to_pandas(use_threads=False)
-    events["visit_id"] = pd.Int64Dtype().__from_arrow__(table["visit_id"])  # as floats, 64-bit ids would run together
     dated = not born_at_age_zero(found) if is_meds else "date" in columns
-    return events, people_frame(found.people), dated
+    return table.cast(SCHEMA), people_frame(found.people), dated
 
 
 def holds_meds_events(names: Collection[str]) -> bool:

@@ -118,8 +118,7 @@ class Records:
     starts_visit: np.ndarray
 
     @classmethod
-    def from_events(cls, events: pa.Table | pd.DataFrame) -> "Records":
-        table = pa.Table.from_pandas(events, preserve_index=False) if isinstance(events, pd.DataFrame) else events
+    def from_events(cls, table: pa.Table) -> "Records":
         subject = table["subject_id"].to_numpy()
         runs = np.flatnonzero(run_starts(subject))
         subject_id, person = np.unique(subject[runs], return_inverse=True)

@@ -51,9 +51,8 @@ class Readings:
     visit: np.ndarray
 
     def __getitem__(self, rows: Any) -> "Readings":
-        rows = (
-            np.flatnonzero(rows) if getattr(rows, "dtype", None) == np.bool_ else rows
-        )  # a mask is slower, five times over
+        if getattr(rows, "dtype", None) == np.bool_:
+            rows = np.flatnonzero(rows)  # once, and not for each column
         return Readings(self.person[rows], self.day[rows], self.concept[rows], self.value[rows], self.visit[rows])
 
     @cached_property
@@ -166,7 +165,7 @@ class Sequences:
         size = len(place) + len(separators)
 
         def stream(column: np.ndarray, dtype: type) -> np.ndarray:
-            filled = np.zeros(size + max_tokens + 1, dtype)
+            filled: np.ndarray = np.zeros(size + max_tokens + 1, dtype)
             filled[place] = column
             return filled
 

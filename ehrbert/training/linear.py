@@ -33,20 +33,22 @@ def fit_linear(
     """Weights [targets, width] and biases, from windows of weight above 0. `own` holds each target's columns."""
     targets, width = labels.shape[1], summaries.shape[1]
     centre, scale = column_scales(summaries, np.flatnonzero(weights > 0)[:: len(weights) // 20_000 + 1])
+
+    def second_moments(chosen: np.ndarray, target: int) -> np.ndarray:
+        total = np.zeros((width + 2, width + 2), order="F")
+        for rows in filter(len, blocks(chosen)):
+            block = np.ones((len(rows), width + 2), np.float32)
+            block[:, :width] = (summaries[rows] - centre) / scale
+            block[:, -1] = labels[rows, target] - summaries[rows, target]
+            block *= np.sqrt(weights[rows, None])
+            total = blas.dsyrk(1, block.T, beta=1, c=total, lower=True, overwrite_c=True)
+        return total
+
     weight, bias = np.zeros((targets, width)), np.zeros(targets)
     for target in range(targets):
         labelled = np.flatnonzero(~np.isnan(labels[:, target]) & (weights > 0))
-        moments = [np.zeros((width + 2, width + 2), order="F") for _ in range(FOLDS)]
-        for fold in range(FOLDS):
-            for rows in filter(len, blocks(labelled[person[labelled] % FOLDS == fold])):
-                own_rows, block = (
-                    summaries[rows].astype(np.float32, copy=False),
-                    np.ones((len(rows), width + 2), np.float32),
-                )
-                block[:, -1] = labels[rows, target] - own_rows[:, target]
-                np.divide(np.subtract(own_rows, centre, out=own_rows), scale, out=block[:, :width])
-                block *= np.sqrt(weights[rows, None])
-                moments[fold] = blas.dsyrk(1, block.T, beta=1, c=moments[fold], lower=True, overwrite_c=True)
+        folds = (labelled[person[labelled] % FOLDS == fold] for fold in range(FOLDS))
+        moments = [second_moments(rows, target) for rows in folds]
         solution = _ridge(moments, np.isin(np.arange(width), own[target]))
         weight[target] = solution[:-1] / scale
         bias[target] = solution[-1] - weight[target] @ centre
@@ -64,9 +66,8 @@ def _ridge(moments: list[np.ndarray], own: np.ndarray) -> np.ndarray:
         solutions = []
         for favour in FAVOURS:
             freedom = np.append(np.where(own, favour, 1.0), 30.0)[:, None]
-            solutions.append(
-                freedom * solve_penalised(total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom)
-            )
+            gram, wanted = total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom
+            solutions.append(freedom * solve_penalised(gram, wanted))
         return np.hstack(solutions)  # [width + 1, settings]
 
     total, errors = sum(moments[1:], moments[0]), np.zeros(len(FAVOURS) * len(PENALTIES))
@@ -90,9 +91,8 @@ def solve_penalised(gram: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         return np.vstack([columns[:1], lapack.dormqr("L", direction, reflectors, scales, columns[1:], work)[0]])
 
     rotated = rotate(wanted, "T")
-    return rotate(
-        np.hstack([lapack.dgtsv(beside, diagonal + penalty, beside, rotated)[3] for penalty in PENALTIES]), "N"
-    )
+    solutions = [lapack.dgtsv(beside, diagonal + penalty, beside, rotated)[3] for penalty in PENALTIES]
+    return rotate(np.hstack(solutions), "N")
 
 
 def trust_in_correction(

@@ -1,5 +1,6 @@
 """One split of a study, encoded for one recipe: all that a `Trainer` needs, and the calibration that follows it."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +26,8 @@ from ehrbert.training.linear import FILTER_COLUMNS, blocks, column_scales, fit_l
 from ehrbert.training.presets import Recipe, Stage
 from ehrbert.training.transfer import Start
 from ehrbert.training.vocabulary import MIN_LABELS, fit_processor
+
+log = logging.getLogger("ehrbert")
 
 SUMMARIES = {"measurements": 24, "codes": 96}
 WINDOWS_PER_PERSON, EXTRA_WINDOWS = 12, 150_000
@@ -96,10 +99,8 @@ class Task:
 
     def _fit_start(self, head: Any, train: np.ndarray) -> None:
         """Fit and freeze all that the correction is added to, and start the correction at 0."""
-        curves = head.curves
-        head.centre[:], head.scale[:] = map(
-            torch.from_numpy, column_scales(self.encoded.columns["summaries"], np.flatnonzero(train))
-        )
+        curves, scales = head.curves, column_scales(self.encoded.columns["summaries"], np.flatnonzero(train))
+        head.centre[:], head.scale[:] = map(torch.from_numpy, scales)
         head.output.weight.zero_()
         head.linear.requires_grad_(False)
         self._fit_linear(head.linear, train)
@@ -208,6 +209,8 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
     """Held-out people play no part. `start` is a model to go on from."""
     cohort, records = study.cohort, study.cohort.records
     train, tuning = split == TRAIN, (split == TUNING) & (np.cumsum(split == TUNING) <= MAX_TUNING_PEOPLE)
+    if (offered := (split == TUNING).sum()) > MAX_TUNING_PEOPLE:
+        log.info("Tuning uses %s of its %s people", f"{MAX_TUNING_PEOPLE:,}", f"{offered:,}")
     processor = fit_processor(study, train, recipe)
     if start is not None:
         processor = start.extend(processor, study, train)

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from ehrbert.clinical.catalogue import load_catalogue
 from ehrbert.model import events_ehrbert
-from ehrbert.model.events_ehrbert import to_events
 from ehrbert.readers import read
 from tests.readers.samples import frame, omop_tables
 
@@ -61,6 +60,11 @@ def test_later_rows_change_no_earlier_event(table):
     cut, whole = (to_events(rows, CATALOGUE)[0].query("kind not in ['birth', 'sex']") for rows in (early, table))
     last = early.date.max() if "date" in early else pd.Timestamp("1900") + pd.Timedelta(days=table.age[0] * 365.25)
     pd.testing.assert_frame_equal(cut.reset_index(drop=True), whole[whole.time <= last].reset_index(drop=True))
+
+
+def to_events(table, catalogue):
+    events, people, dated = events_ehrbert.to_events(table, catalogue)
+    return events.to_pandas().assign(visit_id=pd.Int64Dtype().__from_arrow__(events["visit_id"])), people, dated
 
 
 def test_prepared_events_pass_unchanged():
