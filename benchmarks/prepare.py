@@ -13,8 +13,8 @@ from common import EHRBERT, WORK, Cost, measure, print_table, simulated
 
 PATIENTS = 85_000
 CORES = len(os.sched_getaffinity(0))
-# Backend, shards and processes. With one process, Polars uses every core itself.
-PEER_SETTINGS = [("polars", 1, 1), ("polars", CORES, CORES), ("cpp", CORES, 1), ("cpp", CORES, CORES)]
+# Backend, shards and processes. With one process, Polars uses every core itself. One shard is far slower.
+PEER_SETTINGS = [("polars", 8, 1), ("polars", 16, 1), ("polars", 8, CORES), ("cpp", 8, CORES)]
 PEER_NEEDS = {  # columns that OMOP leaves optional
     "measurement": b",measurement_source_value,value_source_value,value_as_concept_id",
     "visit_occurrence": b",discharged_to_concept_id",

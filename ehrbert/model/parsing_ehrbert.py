@@ -36,6 +36,7 @@ class Habits:
 
     date_order: str | None = None
     decimal: str | None = None
+    assumed_point: str | None = None  # a column whose 1.234 was taken for a decimal before the mark was known
 
 
 def arrow_column(series: pd.Series) -> pa.Array:
@@ -143,6 +144,7 @@ _SIGNS = {0x2212: "-", 0x2019: "'"}
 def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
     floats = None if _is_text(column) and habits.decimal == "," else cast_all(column, pa.float64(), safe=False)
     if floats is not None:
+        _note_assumed_point(column, name, habits)
         return Numbers(floats.to_numpy(zero_copy_only=False), pa.nulls(len(column), pa.string()))
     encoded = as_text(column).dictionary_encode()
     text, index = encoded.dictionary, encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
@@ -156,12 +158,29 @@ def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
         marks.add(".")
     if habits.decimal is None and len(marks) == 1:
         habits.decimal = next(iter(marks))
+        if habits.decimal == "," and habits.assumed_point:
+            raise _unknown_mark(habits.assumed_point, ".")
+    _note_assumed_point(text, name, habits)
 
     value = np.append(pc.if_else(simple, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False), np.nan)
     second, remark = np.full(len(value), np.nan), np.full(len(value), None)
     for place, cell in zip(odd, spelt, strict=True):
         value[place], remark[place], second[place] = _odd_number(cell, name, habits.decimal, "," in marks)
     return Numbers(value[index], pa.array(remark, pa.string()).take(index), second[index])
+
+
+def _note_assumed_point(column: pa.Array, name: str, habits: Habits) -> None:
+    if _is_text(column) and habits.decimal is None:
+        sample = column[:10_000]
+        if pc.all(pc.match_substring_regex(sample.filter(pc.match_substring(sample, ".")), _EITHER_WAY)).as_py():
+            habits.assumed_point = name
+
+
+def _unknown_mark(name: str, mark: str) -> InputError:
+    return InputError(
+        f"column {name}: numbers such as 1{mark}234 could have a decimal mark or a thousands mark; "
+        "say which with --decimal . or --decimal ,"
+    )
 
 
 def _decimal_mark(cell: str) -> str | None:
@@ -186,10 +205,7 @@ def _odd_number(cell: str, name: str, decimal: str | None, commas: bool) -> tupl
     digits = match[2]
     if re.match(_EITHER_WAY, digits):
         if decimal is None and (commas or "," in digits):
-            raise InputError(
-                f"column {name}: numbers such as 1{digits[-4]}234 could have a decimal mark or a thousands mark; "
-                "say which with --decimal . or --decimal ,"
-            )
+            raise _unknown_mark(name, digits[-4])
         digits = digits if digits[-4] == (decimal or ".") else digits.replace(digits[-4], "")
     elif grouped := _GROUPED.fullmatch(digits):
         digits = digits.replace(grouped[1], "")

@@ -14,6 +14,8 @@ from ehrbert.readers.files import coalesced, open_bytes
 
 BLOCK = 16 << 20  # bytes of JSON parsed at a time
 MAX_DOCUMENT = 512 << 20  # bytes in one bundle or line, unpacked
+MEMORY = 3_000_000_000  # bytes that DuckDB holds before it spills
+PARSING_MEMORY = 12  # more, for each byte of JSON in hand
 MAX_NESTING = 5  # of bundles in bundles
 
 _DATES = "effectiveDateTime effectivePeriod.start effectiveInstant onsetDateTime onsetPeriod.start recordedDate"
@@ -141,10 +143,8 @@ class Resources:
 
     def __init__(self, workdir: Path | None) -> None:
         config: dict = {"autoinstall_known_extensions": False, "preserve_insertion_order": False}
-        config |= (
-            {"temp_directory": str(workdir / "fhir"), "memory_limit": "3GB"} if workdir else {"temp_directory": ""}
-        )
-        self.connection = duckdb.connect(config=config | {"threads": min(pa.cpu_count(), 4)})
+        config |= {"temp_directory": str(workdir / "fhir") if workdir else "", "threads": min(pa.cpu_count(), 4)}
+        self.connection, self._spills = duckdb.connect(config=config), workdir is not None
         self.connection.execute("SET enable_progress_bar = false;" + _MACROS)
 
     def load(self, paths: Sequence[Path]) -> None:
@@ -163,6 +163,8 @@ class Resources:
 
     def _insert(self, held: list[tuple[Path, int, pa.Array]], first_document: int) -> int:
         texts = table = _texts([texts for _, _, texts in held], first_document)
+        if self._spills:  # all but the text being parsed can go to disk
+            self.connection.execute(f"SET memory_limit = '{MEMORY + PARSING_MEMORY * table.nbytes}B'")
         try:
             for _ in range(MAX_NESTING + 1):
                 self.connection.register(

@@ -145,6 +145,13 @@ WIDE = """ID,TIME,AGE,SEX,BP,HDL (mmol/L),weight_lb,Height,creat,DIED
     a,4628,52,2,131/85,,176,,1.1,1"""
 
 
+def test_a_decimal_comma_in_a_later_column_puts_an_earlier_point_in_doubt(load):
+    text = "id;baseline_age;days;BMI\n1;40;0;24,5\n1;40;1.461;25,5\n"
+    with pytest.raises(EHRBertError, match=r"column days: numbers such as 1\.234 .* --decimal"):
+        load(text)
+    assert load(text, decimal=",").events().time.max().year == 1944
+
+
 def test_wide_table_reads_only_known_or_named_columns():
     found = read(frame(WIDE))
     assert (values(found, SBP), values(found, DBP), values(found, HDL)) == ([120, 131], [80, 85], [58.01])
