@@ -9,8 +9,13 @@ from .kernels_ehrbert import fast_gpu, has_bf16
 from .processing_ehrbert import Encoded
 from .records_ehrbert import chunks
 
-# Numbers in a batch's widest activations. On a CPU they should stay in the cache; on a GPU, fill it.
+# A batch should stay in a CPU's cache, and keep a GPU busy.
 BATCH_CELLS = {"cpu": 2 << 20, "cuda": 256 << 20}
+
+
+def cells_of(length: Any, config: Any) -> Any:
+    """The numbers in one record's widest activations: its queries, keys and values, and its attention weights."""
+    return length * (3 * config.hidden_size + config.num_attention_heads * length)
 
 
 @torch.inference_mode()
@@ -25,12 +30,11 @@ def run_model(model: Any, encoded: Encoded, rows: np.ndarray) -> np.ndarray:
     in_bf16 &= device.type == "cpu" or fast_gpu()
     order = np.argsort(encoded.sequences.lengths[rows], kind="stable")
     lengths = encoded.sequences.lengths[rows[order]].astype(np.int64)
-    cells = lengths * (3 * config.hidden_size + config.num_attention_heads * lengths)
     # Once it has freed a block this large, glibc reuses memory between batches, and the system need not zero it.
     np.empty(31 << 20, dtype=np.uint8)
     outputs = []
     with torch.autocast(device.type, torch.bfloat16, enabled=in_bf16):
-        for part in chunks(cells, BATCH_CELLS.get(device.type, BATCH_CELLS["cpu"])):
+        for part in chunks(cells_of(lengths, config), BATCH_CELLS.get(device.type, BATCH_CELLS["cpu"])):
             batch = encoded.batch(rows[order[part]])
             if device.type == "cuda" and fast_gpu():  # the next batch is cut while this one runs
                 batch = {name: tensor.pin_memory().to(device, non_blocking=True) for name, tensor in batch.items()}

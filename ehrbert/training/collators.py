@@ -73,7 +73,8 @@ class MaskingCollator:
         masked = (chosen < MASKED_SHARE) & (tokens >= FIRST_CODE)
         other = torch.randint(FIRST_CODE, self.vocab_size, tokens.shape, generator=generator)
         corrupted = torch.where(action < HIDDEN, MASK, torch.where(action < HIDDEN + REPLACED, other, tokens))
-        places = masked.argsort(dim=1, descending=True, stable=True)[:, : max(int(masked.sum(1).max()), 1)]
+        most = max(int(masked.sum(1).max()), 1)
+        places = masked.argsort(dim=1, descending=True, stable=True)[:, :most]
         return batch | {
             "places": places,
             "input_ids": torch.where(masked, corrupted, tokens),

@@ -1,44 +1,14 @@
 """A step's forward and backward passes as one CUDA graph, since launching kernels is most of a small model's step."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-Batch = dict[str, Tensor]
-TOKEN_COLUMNS = ("input_ids", "attention_mask", "age_ids", "visit_ids", "values", "times")
+from ehrbert.training.shapes import Batch
+
 MIN_EXAMPLES_TO_COMPILE = 2_000_000  # compiling takes up to a minute, and saves about 40 µs an example
 WARM_UP_PASSES = 2
-
-
-def bucket(length: int) -> int:
-    """Multiples of 8 up to 64, and then four sizes to each doubling: 20 sizes up to 512."""
-    step = max(8, 2 ** ((length - 1).bit_length() - 3))
-    return -(-length // step) * step
-
-
-@dataclass
-class FixedShapes:
-    """A collator whose batches are padded to few shapes, since each shape needs a graph of its own."""
-
-    collator: Callable[[Any], Batch]
-
-    def __call__(self, examples: Any) -> Batch:
-        batch = dict(self.collator(examples))
-        batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
-        length = bucket(batch["input_ids"].shape[1])
-        spare = length - batch["input_ids"].shape[1]
-        for name in batch.keys() & TOKEN_COLUMNS:
-            batch[name] = F.pad(batch[name], (0, spare))
-        if "labels" in batch and not batch["labels"].is_floating_point():
-            batch["labels"] = F.pad(batch["labels"], (0, spare), value=-100)
-        if "places" in batch:  # the added ones point at [CLS], which has no label
-            places = batch["places"].shape[1]
-            batch["places"] = F.pad(batch["places"], (0, bucket(max(places, length // 4 + 4)) - places))
-        return batch
 
 
 class GraphedSteps:

@@ -18,10 +18,10 @@ from ehrbert.errors import EHRBertError
 from ehrbert.model.kernels_ehrbert import fast_gpu
 from ehrbert.model.layers_ehrbert import masked_mse
 from ehrbert.model.saving_ehrbert import MLM_HEAD, open_repository
-from ehrbert.training.allocator import keeping_freed_memory
 from ehrbert.training.callbacks import KeepBest, Snapshots
 from ehrbert.training.collators import LengthSampler
-from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, FixedShapes, GraphedSteps
+from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, GraphedSteps
+from ehrbert.training.shapes import FixedShapes, split_by_length
 
 log = logging.getLogger("ehrbert")
 GRAPHABLE = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
@@ -80,14 +80,23 @@ class EHRBertTrainer(Trainer):
         if self.keep_best and not isinstance(checkpoint, bool | None):
             self.keep_best.restore(Path(checkpoint))
         try:
-            with keeping_freed_memory():
-                return super().train(checkpoint, *args, **kwargs)
+            return super().train(checkpoint, *args, **kwargs)
         finally:
             self.graphed = None
 
     def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
-        if not self.graphs:
+        if self.graphs:
+            return self._graphed_step(inputs, num_items_in_batch)
+        if self.args.device.type != "cpu" or not hasattr(self.model, "ehrbert") or num_items_in_batch is None:
             return super().training_step(model, inputs, num_items_in_batch)
+        *parts, last = split_by_length(dict(inputs), self.model.config)
+        loss = 0  # each part's is its share of the step's, so they add up
+        for part in parts:
+            with self.accelerator.no_sync(model):
+                loss += super().training_step(model, part, num_items_in_batch)
+        return loss + super().training_step(model, last, num_items_in_batch)
+
+    def _graphed_step(self, inputs: dict[str, Any], num_items_in_batch: Any) -> torch.Tensor:
         if self.graphed is None:
             examples = (self.state.max_steps - self.state.global_step) * self.args.train_batch_size
             is_long = examples * self.args.gradient_accumulation_steps >= MIN_EXAMPLES_TO_COMPILE

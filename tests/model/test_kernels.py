@@ -13,7 +13,9 @@ from benchmarks.peer import StockEncoder
 from ehrbert import EHRBertConfig, EHRBertForMaskedLM, EHRBertForMultiTargetRegression
 from ehrbert.model import inference_ehrbert
 from ehrbert.model.kernels_ehrbert import attention, linear
-from ehrbert.training.graphs import FixedShapes, GraphedSteps, bucket
+from ehrbert.training import shapes
+from ehrbert.training.graphs import GraphedSteps
+from ehrbert.training.shapes import FixedShapes, bucket, split_by_length
 from tests.commands.test_train import PAPER, task_of
 from tests.records import cohort_table
 
@@ -108,6 +110,17 @@ def test_fixed_shapes_change_no_gradient(kind):
     padded = FixedShapes(lambda _: batch)(None)
     assert padded["input_ids"].shape == (16, 48)
     torch.testing.assert_close(loss_and_gradient(model, padded), loss_and_gradient(model, batch))
+
+
+@pytest.mark.parametrize("kind", ["mlm", "mtr"])
+def test_parts_without_padding_add_up_to_the_padded_batch(kind, monkeypatch):
+    monkeypatch.setattr(shapes, "PART_CELLS", 30_000)
+    model, batch = problem(kind)
+    count = {"num_items_in_batch": (batch["labels"] != -100).sum(None if kind == "mlm" else 0)}
+    parts = list(split_by_length(batch, model.config))
+    assert sum(part["input_ids"].numel() for part in parts) < 0.7 * batch["input_ids"].numel()
+    totals = tuple(map(sum, zip(*(loss_and_gradient(model, part | count) for part in parts), strict=True)))
+    torch.testing.assert_close(totals, loss_and_gradient(model, batch))
 
 
 @pytest.mark.parametrize("kind", ["mlm", "mtr", "correction"])

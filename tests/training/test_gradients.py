@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -25,9 +26,11 @@ def problem(kind):
     )  # fmt: skip
     tokens, person = torch.randint(6, VOCABULARY, (PEOPLE, TOKENS)), torch.ones(PEOPLE, dtype=torch.long)
     batch = {"input_ids": tokens, "age_ids": tokens, "visit_ids": tokens % 3}
+    batch |= {"attention_mask": (torch.arange(TOKENS) < 6 + torch.arange(PEOPLE)[:, None] % 4).long()}
     batch |= {"sex_ids": person, "race_ids": person, "ethnicity_ids": person}
     if kind == "mlm":
         masked = torch.rand(PEOPLE, TOKENS) < torch.linspace(0, 1, PEOPLE)[:, None] ** 3
+        masked &= batch["attention_mask"].bool()
         return ehrbert.EHRBertForMaskedLM(config), batch | {"labels": torch.where(masked, tokens, -100)}
     labels = torch.where(torch.arange(PEOPLE)[:, None] < torch.tensor([16, 7, 1, 0]), torch.randn(PEOPLE, 4), torch.nan)
     return ehrbert.EHRBertForMultiTargetRegression(config), batch | {
@@ -65,7 +68,8 @@ def one_step(kind, batch_size, accumulation, graphs, folder, on_gpu=False):
     data = {"train_dataset": rows, "eval_dataset": rows}
     trainer = ehrbert.EHRBertTrainer(model, arguments, graphs=graphs, callbacks=[Record()], **data)
     assert trainer.graphs == graphs
-    loss = trainer.train().training_loss
+    with mock.patch("ehrbert.training.shapes.PART_CELLS", 1000):  # some batches are split, and not alike on each rank
+        loss = trainer.train().training_loss
     assert loss == pytest.approx(full_batch(kind)[1], rel=1e-4)
     return found[1], trainer.evaluate()["eval_loss"], arguments.world_size
 

@@ -1,0 +1,65 @@
+"""Reshape a padded batch for the hardware: in small parts for a CPU's cache, or to few shapes for CUDA graphs."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ehrbert.model.inference_ehrbert import cells_of
+
+Batch = dict[str, Tensor]
+TOKEN_COLUMNS = ("input_ids", "attention_mask", "age_ids", "visit_ids", "values", "times")
+PART_CELLS = 6 << 20
+
+
+def token_columns(batch: Batch) -> list[str]:
+    has_token_labels = "labels" in batch and not batch["labels"].is_floating_point()
+    return [name for name in batch if name in TOKEN_COLUMNS or (name == "labels" and has_token_labels)]
+
+
+def split_by_length(batch: Batch, config: Any) -> Iterator[Batch]:
+    """Parts of like length, each without the padding that it does not need. This bounds a step's memory."""
+    people, width = batch["input_ids"].shape
+    if "attention_mask" not in batch or people * cells_of(width, config) <= PART_CELLS:
+        yield batch
+        return
+    lengths, order = (batch["attention_mask"] * torch.arange(1, width + 1)).amax(1).sort(descending=True, stable=True)
+    start = 0
+    while start < people:
+        length = max(int(lengths[start]), 1)
+        parts_left = -(-(people - start) * cells_of(length, config) // PART_CELLS)
+        rows = order[start : start + max((people - start) // parts_left, 1)]
+        part = {name: column[rows] for name, column in batch.items()}
+        part |= {name: part[name][:, :length] for name in token_columns(batch)}
+        if "places" in part:  # those in the padding only fill the row, and now point at [CLS]
+            part["places"] = part["places"] * (part["places"] < length)
+        yield part
+        start += len(rows)
+
+
+def bucket(length: int) -> int:
+    """Multiples of 8 up to 64, and then four sizes to each doubling: 20 sizes up to 512."""
+    step = max(8, 2 ** ((length - 1).bit_length() - 3))
+    return -(-length // step) * step
+
+
+@dataclass
+class FixedShapes:
+    """A collator whose batches are padded to few shapes, since each shape needs a graph of its own."""
+
+    collator: Callable[[Any], Batch]
+
+    def __call__(self, examples: Any) -> Batch:
+        batch = dict(self.collator(examples))
+        batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
+        length = bucket(batch["input_ids"].shape[1])
+        spare = length - batch["input_ids"].shape[1]
+        for name in token_columns(batch):
+            batch[name] = F.pad(batch[name], (0, spare), value=-100 if name == "labels" else 0)
+        if "places" in batch:  # the added ones point at [CLS], which has no label
+            places = batch["places"].shape[1]
+            batch["places"] = F.pad(batch["places"], (0, bucket(max(places, length // 4 + 4)) - places))
+        return batch
