@@ -10,7 +10,6 @@ import pandas as pd
 from ehrbert.output import scratch_folder, staged_folder
 from ehrbert.prepared import MANIFEST
 from ehrbert.readers import Source, read
-from ehrbert.training.allocator import keeping_freed_memory
 
 log = logging.getLogger("ehrbert")
 
@@ -19,8 +18,7 @@ def prepare(source: Source, out: str | os.PathLike[str], *, overwrite: bool = Fa
     """Read and clean `source`, write it to the folder `out`, and return the audit (table, outcome, rows)."""
     out = Path(out).expanduser()
     with staged_folder(out, marker=MANIFEST, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
-        with keeping_freed_memory():
-            prepared = read(source, workdir=workdir, **options)
+        prepared = read(source, workdir=workdir, **options)
         prepared.save(folder, workdir=workdir.resolve())
     log.info("%s\nWrote %s; the details are in audit.csv and target_audit.csv", prepared.summary(), out)
     return prepared.audit
