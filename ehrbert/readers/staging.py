@@ -1,4 +1,4 @@
-"""Gather rows that arrive in any order into groups of whole people, in memory and then in one spill file."""
+"""Gather rows that arrive in any order into groups of whole people, in memory or in one spill file."""
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +13,6 @@ from ehrbert.model.rows_ehrbert import RECORD, Rows, Term
 
 BUCKETS = 4096
 SHARD_ROWS = 1_000_000
-HELD_ROWS = 16_000_000  # 640 MB
 MAX_PERSON_ROWS = 20_000_000
 MAX_TERMS = 2_000_000
 MAX_WORKERS = 4  # each holds about 200 bytes for every row of a shard
@@ -39,7 +38,7 @@ def read_ahead(items: Iterable[Item]) -> Iterator[Item]:
 
 
 class LocalStage:
-    """Batches, each in the order of its buckets. With a `workdir`, those past `HELD_ROWS` go to a file there."""
+    """Batches, each in the order of its buckets. With a `workdir`, they go to a file there."""
 
     def __init__(self, batches: Iterable[Rows], workdir: Path | None) -> None:
         self._spill = workdir / "rows.bin" if workdir else None
@@ -64,10 +63,9 @@ class LocalStage:
     def _add(self, records: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Keep a batch, and return where its buckets start: in the batch if it is held, else in the file."""
         self._sizes += np.diff(starts)
-        total = self._sizes.sum()
-        if self._sizes.max() > MAX_PERSON_ROWS + 2 * total / BUCKETS:
+        if self._sizes.max() > MAX_PERSON_ROWS + 2 * self._sizes.mean():
             raise InputError(f"has over {MAX_PERSON_ROWS:,} rows of one person, or without a person id")
-        if self._spill is None or total <= HELD_ROWS:
+        if self._spill is None:
             self._held.append(records)
             return starts
         with self._spill.open("ab") as file:
@@ -83,14 +81,14 @@ class LocalStage:
             return list(pool.map(lambda i: work(i, self._records(edges[i], edges[i + 1])), range(len(edges) - 1)))
 
     def _records(self, first: int, last: int) -> np.ndarray:
-        spans, held = self._starts[:, [first, last]] * RECORD.itemsize, len(self._held)
+        spans = self._starts[:, [first, last]] * RECORD.itemsize
         content = np.empty(np.diff(spans).sum(), np.uint8)  # NumPy copies bytes faster than records
         pieces = np.split(content, np.cumsum(np.diff(spans))[:-1])
         for piece, (start, end), records in zip(pieces, spans, self._held, strict=False):
             piece[:] = records.view(np.uint8)[start:end]
-        if self._spill and held < len(spans):
+        if self._spill and len(content):
             with self._spill.open("rb") as file:
-                for piece, (start, _) in zip(pieces[held:], spans[held:], strict=True):
+                for piece, (start, _) in zip(pieces, spans, strict=True):
                     file.seek(start)
                     file.readinto(piece.data)
         return content.view(RECORD)

@@ -136,8 +136,7 @@ def test_a_failed_write_is_not_blamed_on_the_input(start, tmp_path):
     (tmp_path / "input.csv").write_bytes(HEADER + ROW * 1000)
     full_disk = """
 from pathlib import Path
-from ehrbert.readers import staging
-staging.HELD_ROWS, usual = 0, Path.open
+usual = Path.open
 Path.open = lambda path, *how, **more: usual(Path("/dev/full") if path.name == "rows.bin" else path, *how, **more)
 """
     _, errors = start(tmp_path / "input.csv", full_disk).communicate()

@@ -89,7 +89,6 @@ def test_batches_shards_and_spilling_change_nothing(tmp_path, monkeypatch):
     whole = read(table)
     monkeypatch.setattr(files, "BATCH_ROWS", 70)
     monkeypatch.setattr(staging, "SHARD_ROWS", 100)
-    monkeypatch.setattr(staging, "HELD_ROWS", 250)
     for workdir in (None, tmp_path):
         parts = read(table, workdir=workdir)
         people = [set(shard["subject_id"].to_pylist()) for shard in parts.shards()]
