@@ -1,4 +1,4 @@
-"""Reshape a padded batch for the hardware: in small parts for a CPU's cache, or to few shapes for CUDA graphs."""
+"""Reshape a padded batch for the hardware: to few shapes, and on a CPU into parts that fit its cache."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -41,14 +41,14 @@ def split_by_length(batch: Batch, config: Any) -> Iterator[Batch]:
 
 
 def bucket(length: int) -> int:
-    """Multiples of 8 up to 64, and then four sizes to each doubling: 20 sizes up to 512."""
-    step = max(8, 2 ** ((length - 1).bit_length() - 3))
+    """Even sizes up to 32, and then eight sizes to each doubling: 48 sizes up to 512."""
+    step = max(2, 2 ** ((length - 1).bit_length() - 4))
     return -(-length // step) * step
 
 
 @dataclass
 class FixedShapes:
-    """A collator whose batches are padded to few shapes, since each shape needs a graph of its own."""
+    """A collator whose batches are padded to few shapes, since each needs its own CUDA graph or oneDNN kernels."""
 
     collator: Callable[[Any], Batch]
 
@@ -61,5 +61,5 @@ class FixedShapes:
             batch[name] = F.pad(batch[name], (0, spare), value=-100 if name == "labels" else 0)
         if "places" in batch:  # the added ones point at [CLS], which has no label
             places = batch["places"].shape[1]
-            batch["places"] = F.pad(batch["places"], (0, bucket(max(places, length // 4 + 4)) - places))
+            batch["places"] = F.pad(batch["places"], (0, bucket(places) - places))
         return batch

@@ -67,7 +67,7 @@ class EHRBertTrainer(Trainer):
         self.graphs &= hasattr(self.model, "ehrbert") and not self.args.fp16 and self.args.n_gpu < 2
         self.graphs &= self.accelerator.distributed_type in GRAPHABLE
         self.graphed: GraphedSteps | None = None
-        if self.graphs:
+        if self.graphs or (self.args.bf16 and self.args.device.type == "cpu" and hasattr(self.model, "ehrbert")):
             self.data_collator = FixedShapes(self.data_collator)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

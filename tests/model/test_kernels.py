@@ -99,9 +99,9 @@ def test_batch_companions_do_not_move_a_forecast(bf16, monkeypatch):
 
 def test_there_are_few_shapes_and_little_padding():
     sizes = np.array([bucket(length) for length in range(1, 513)])
-    assert len(set(sizes)) == 20
+    assert len(set(sizes)) == 48
     assert (np.arange(1, 513) <= sizes).all()
-    assert (sizes[64:] / np.arange(65, 513)).max() < 1.25
+    assert (sizes[16:] / np.arange(17, 513)).max() < 1.125
 
 
 @pytest.mark.parametrize("kind", ["mlm", "mtr"])
