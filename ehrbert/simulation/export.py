@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
-from rich.console import Console
-from rich.progress import track
+from tqdm.auto import tqdm
 
+from ehrbert.notebook import bar_options
 from ehrbert.simulation.care import follow
 from ehrbert.simulation.people import draw_people
 from ehrbert.simulation.records import record_tables
@@ -40,9 +40,8 @@ def write_export(folder: Path, *, patients: int, seed: int) -> dict[str, int]:
 
 def _pieces(patients: int, seed: int) -> Iterator[tuple[str, pa.Table]]:
     before: Counter[str] = Counter()
-    console = Console(stderr=True)
     starts = range(0, patients, CHUNK_PEOPLE)
-    for start in track(starts, "Simulating", console=console, transient=True, disable=not console.is_terminal):
+    for start in tqdm(starts, "Simulating", unit="chunk", leave=False, **bar_options()):
         rng = np.random.default_rng([seed, start])
         people = draw_people(rng, min(CHUNK_PEOPLE, patients - start))
         visits = follow(rng, people)
