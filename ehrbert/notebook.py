@@ -39,7 +39,8 @@ class Page:
     def _repr_html_(self) -> str:
         """In a frame, or its styles would reach the notebook. The base keeps its links to sections inside it."""
         markup = html.escape(self.markup.replace("<head>", '<head><base href="about:srcdoc">', 1))
-        return f'<iframe sandbox srcdoc="{markup}" style="width: 100%; height: {self.height}px; border: 0"></iframe>'
+        style = f"width: 100%; height: {self.height}px; border: 0"
+        return f'<iframe sandbox="allow-same-origin" srcdoc="{markup}" style="{style}"></iframe>'
 
 
 def show(page: str | os.PathLike[str], *, height: int = 700) -> Page:

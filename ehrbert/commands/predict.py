@@ -21,7 +21,7 @@ from ehrbert.model.forecasting_ehrbert import covers
 from ehrbert.model.records_ehrbert import Records, parse_day
 from ehrbert.model.table_ehrbert import Forecaster, Outlook
 from ehrbert.output import staged_file
-from ehrbert.prepared import Prepared
+from ehrbert.prepared import Prepared, is_prepared
 from ehrbert.readers import Source, read
 from ehrbert.spreadsheet import csv_bytes
 from ehrbert.threads import in_threads
@@ -125,7 +125,9 @@ def open_inputs(
     except ValueError as error:
         raise EHRBertError(f"{model}: {error}") from None
     data = read(source, workdir=workdir, targets=Catalogue.from_dict(processor.catalogue), **options)
-    log.info("%s", data.summary())
+    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and "://" not in str(source) else None
+    if not (path and is_prepared(path)):  # or `prepare` has said it already
+        log.info("%s", data.summary())
     try:
         if as_of is not None:
             parse_day(as_of, dated=data.dated)

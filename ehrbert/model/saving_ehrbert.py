@@ -158,7 +158,7 @@ class WholeCheckpoint(PreTrainedModel):
             self.config.architectures = [type(self).__name__]
         self.config.auto_map, self.config.dtype = dict(AUTO_MAP), self.dtype
         self.config.custom_pipelines = json.loads(json.dumps(PIPELINES))  # a copy, since `pipeline()` edits it
-        vars(self.config).pop("use_cache", None)  # `Trainer` sets it, so a resumed run would save another file
+        self.config.__dict__.pop("use_cache", None)  # `Trainer` sets it, so a resumed run would save another file
         self.config.to_json_file(folder / CONFIG)
         if push_to_hub:
             self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)

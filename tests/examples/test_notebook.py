@@ -27,10 +27,11 @@ def test_it_shows_its_progress_and_no_warning(outputs):
     }
     assert said["stderr"] == ""
     assert said["stdout"].count("RMSE on held-out people") == 1
+    assert said["stdout"].count("Readings:") == 1
     assert "fine-tuning:" in said["stdout"]
 
 
 def test_it_ends_with_the_explanation_in_a_frame(outputs):
     frame = outputs[-1].data["text/html"]
-    assert frame.startswith("<iframe sandbox ")
+    assert frame.startswith('<iframe sandbox="allow-same-origin" ')
     assert "&lt;h1&gt;Forecasts for person" in frame
