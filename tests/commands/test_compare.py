@@ -52,19 +52,20 @@ def problem_of(function):
     rng = np.random.default_rng(0)
     table = rng.normal(size=(1200, 6))
     labels = function(table) + rng.normal(0, 0.5, 1200)
-    return Problem(table[:1000], labels[:1000], table[1000:], np.zeros(6, dtype=bool), np.zeros(200), 0), labels[1000:]
+    return Problem(table[:1000], labels[:1000], np.zeros(6, dtype=bool), 0), table[1000:], labels[1000:]
 
 
 def test_ridge_agrees_with_scikit_learn():
-    problem, _ = problem_of(lambda table: 0.1 * table[:, 0])
+    problem, asked, _ = problem_of(lambda table: 0.1 * table[:, 0])
     scale = problem.known.std(axis=0)
-    expected = RidgeCV(alphas=RIDGE_PENALTIES).fit(problem.known / scale, problem.labels).predict(problem.asked / scale)
-    np.testing.assert_allclose(ridge(problem), expected, atol=1e-8)
+    expected = RidgeCV(alphas=RIDGE_PENALTIES).fit(problem.known / scale, problem.labels).predict(asked / scale)
+    np.testing.assert_allclose(ridge(problem)(asked, None), expected, atol=1e-8)
 
 
 def test_trees_find_what_a_line_cannot():
-    problem, labels = problem_of(lambda table: 2 * np.abs(table[:, 0]))
-    assert regression_scores(trees(problem), labels)["rmse"] < 0.6 < regression_scores(ridge(problem), labels)["rmse"]
+    problem, asked, labels = problem_of(lambda table: 2 * np.abs(table[:, 0]))
+    errors = [regression_scores(fit(problem)(asked, None), labels)["rmse"] for fit in (trees, ridge)]
+    assert errors[0] < 0.6 < errors[1]
 
 
 def test_the_bootstrap_is_paired():
