@@ -63,8 +63,12 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
         _own.remove(scratch.name)
         for folder in created:
-            with suppress(OSError):  # it is not empty
-                folder.rmdir()
+            remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
 
 
 @contextmanager

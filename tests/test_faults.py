@@ -5,8 +5,10 @@ import logging
 import os
 import pydoc
 import random
+import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -36,9 +38,10 @@ MOMENTS = {
 }
 
 
-def command(name, source, out, options, moment=None, how=signal.SIGKILL):
-    """With a snapshot at every step, its log in a file beside `out`, and every temporary folder there too."""
-    callbacks.SNAPSHOT_SECONDS, callbacks.SNAPSHOT_SHARE, filtering.STEPS, curves.STEPS = 0, 1e9, 20, 20
+def set_up(out, moment=None, how=signal.SIGKILL):
+    """A snapshot at every step, the log in a file beside `out`, and every temporary folder there too."""
+    callbacks.SNAPSHOT_SECONDS, callbacks.SNAPSHOT_SHARE, callbacks.STEPS_BETWEEN_VOTES = 0, 1e9, 1
+    filtering.STEPS = curves.STEPS = 20
     logging.basicConfig(filename=out.with_suffix(".log"), level="INFO", force=True)
     tempfile.tempdir = os.environ["TMPDIR"] = os.environ["HOME"] = str(out.with_suffix(".tmp"))
     out.with_suffix(".tmp").mkdir(exist_ok=True)
@@ -53,6 +56,10 @@ def command(name, source, out, options, moment=None, how=signal.SIGKILL):
             return original(*args, **kwargs)
 
         setattr(owner, attribute, dying)
+
+
+def command(name, source, out, options, *death):
+    set_up(out, *death)
     try:
         getattr(ehrbert, name)(source, out, **options)
     except KeyboardInterrupt:
@@ -60,6 +67,14 @@ def command(name, source, out, options, moment=None, how=signal.SIGKILL):
     except EHRBertError as error:
         logging.error("%s", error)
         sys.exit(2)
+
+
+def rank_of_script(rank, port, source, out, moment):
+    set_up(out, moment)
+    os.environ |= {"WORLD_SIZE": "2", "RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": "lo"}
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    sys.argv[1:] = f"--data {source} --output_dir {out} --per_device_train_batch_size 16".split()
+    runpy.run_path(str(Path(__file__).parents[1] / "examples" / "run_mlm.py"), run_name="__main__")
 
 
 def contents(folder):
@@ -135,6 +150,18 @@ def test_a_comparison_killed_inside_a_fold_goes_on(tmp_path):
         assert not (tmp_path / "cut/metrics.csv").exists()
     assert finish(start(command, "compare", source, tmp_path / "cut", COMPARE)) == 0
     assert "Going on from step 1" in (tmp_path / "cut.log").read_text()
+    assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
+
+
+def test_an_example_script_killed_on_two_ranks_goes_on(source, tmp_path):
+    def launch(name, moment=None):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        return list(map(finish, [start(rank_of_script, rank, port, source, tmp_path / name, moment) for rank in "01"]))
+
+    assert launch("cut", ("ehrbert.EHRBertTrainer.training_step", 8)) == [-signal.SIGKILL] * 2
+    assert launch("cut") == launch("whole") == [0, 0]
+    assert "Going on from step" in (tmp_path / "cut.log").read_text()
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
 

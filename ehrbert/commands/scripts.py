@@ -19,7 +19,7 @@ from ehrbert.commands.simulate import simulate
 from ehrbert.commands.train import Plan, plan_training
 from ehrbert.errors import EHRBertError
 from ehrbert.model.saving_ehrbert import CARD, CONFIG, CheckpointError
-from ehrbert.output import PROGRESS, check_free, move_in, progress_folder, scratch_folder
+from ehrbert.output import PROGRESS, check_free, move_in, progress_folder, remove_if_empty, scratch_folder
 from ehrbert.study import Study, fingerprint
 from ehrbert.training.arguments import stage_arguments
 from ehrbert.training.fitting import Fitted, loss_curves
@@ -140,6 +140,7 @@ def _prepare(given: Any, out: Path, held: ExitStack, *, overwrite: bool) -> tupl
     held.enter_context(scratch_folder(out))
     check_free(out)
     held.enter_context(progress_folder(out))
+    held.callback(remove_if_empty, out / WORK)  # a killed run may have made it
     workdir = held.enter_context(scratch_folder(out / WORK))
     if not overwrite and (taken := [name for name in (CONFIG, CARD, "metrics.csv") if (out / name).exists()]):
         raise EHRBertError(f"{out}: already holds {taken[0]}; name another --output_dir or pass --overwrite")
