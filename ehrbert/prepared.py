@@ -95,6 +95,7 @@ class Prepared:
             lines.append(f"  none of {', '.join(absent)}")
         similar = self.target_audit[self.target_audit.outcome.str.startswith("not mapped")]
         similar = similar[similar.target.isin([target["name"] for target in self.catalogue.targets])]
+        similar = similar.groupby(["target", "code"], as_index=False).agg({"description": "first", "rows": "sum"})
         for row in similar.nlargest(3, "rows").itertuples():
             name = f"{row.code} {row.description}".strip()
             lines.append(f"Not read as {row.target}, though its name is like it: {name} ({row.rows:,} rows)")

@@ -13,6 +13,7 @@ from ehrbert.checkpoint import Model, load_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT, TUNING, assign_folds
 from ehrbert.commands.options import TRAINING_OPTIONS, sort_options
+from ehrbert.commands.reading import read_aloud
 from ehrbert.commands.results import log_results, write_results
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation import site
@@ -20,7 +21,7 @@ from ehrbert.evaluation.experiment import Experiment
 from ehrbert.model.forecasting_ehrbert import Forecasts, covers
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import scratch_folder, staged_folder
-from ehrbert.readers import Source, read
+from ehrbert.readers import Source
 from ehrbert.spreadsheet import write_csv
 from ehrbert.study import Study, open_study
 from ehrbert.training.fitting import forecast_cohort
@@ -67,7 +68,7 @@ def evaluate(
         )
     settings = {"model": model, "revision": revision, "recalibrate": recalibrate, "cohort": cohort, "seed": seed}
     with staged_folder(out, marker=MARKER, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
-        data = read(source, workdir=workdir, targets=Catalogue.from_dict(processor.catalogue), **chosen.reading)
+        data = read_aloud(source, workdir, chosen.reading | {"targets": Catalogue.from_dict(processor.catalogue)})
         study = open_study(data, chosen.design, chosen.subsample)
         targets = [name for name, known in zip(processor.target_names, covered, strict=True) if known]
         experiment = score_site(network, processor, study, targets, settings | options)

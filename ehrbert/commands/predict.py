@@ -15,14 +15,15 @@ import pyarrow.parquet as pq
 
 from ehrbert.checkpoint import Model, load_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
+from ehrbert.commands.reading import read_aloud
 from ehrbert.errors import EHRBertError
 from ehrbert.events import SCHEMA
 from ehrbert.model.forecasting_ehrbert import covers
 from ehrbert.model.records_ehrbert import Records, parse_day
 from ehrbert.model.table_ehrbert import Forecaster, Outlook
 from ehrbert.output import staged_file
-from ehrbert.prepared import Prepared, is_prepared
-from ehrbert.readers import Source, read
+from ehrbert.prepared import Prepared
+from ehrbert.readers import Source
 from ehrbert.spreadsheet import csv_bytes
 from ehrbert.threads import in_threads
 
@@ -124,10 +125,7 @@ def open_inputs(
         covers(processor, processor.windows["gap_years"] if years is None else years)
     except ValueError as error:
         raise EHRBertError(f"{model}: {error}") from None
-    data = read(source, workdir=workdir, targets=Catalogue.from_dict(processor.catalogue), **options)
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) and "://" not in str(source) else None
-    if not (path and is_prepared(path)):  # or `prepare` has said it already
-        log.info("%s", data.summary())
+    data = read_aloud(source, workdir, options | {"targets": Catalogue.from_dict(processor.catalogue)})
     try:
         if as_of is not None:
             parse_day(as_of, dated=data.dated)

@@ -2,17 +2,20 @@
 
 import logging
 import os
+import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ehrbert.clinical.catalogue import Catalogue
+from ehrbert.commands.reading import local_path, read_aloud
 from ehrbert.errors import EHRBertError
 from ehrbert.output import PARTIAL
 from ehrbert.prepared import Prepared, is_prepared
-from ehrbert.readers import Source, read
+from ehrbert.readers import Source
 from ehrbert.study import Study, fingerprint
 
 log = logging.getLogger("ehrbert")
@@ -20,22 +23,20 @@ log = logging.getLogger("ehrbert")
 
 def read_once(source: Source, workdir: Path, progress: Path, options: dict[str, Any]) -> Prepared:
     """Read a source, or open what an earlier run made of the same files. A database may have changed, and is read."""
-    path = Path(source).expanduser() if isinstance(source, str | os.PathLike) else None
-    if path is None or not os.path.exists(path) or is_prepared(path):  # noqa: PTH110 (a URL may be too long a name)
-        return read(source, workdir=workdir, **options)
+    path = local_path(source)
+    if path is None or not path.exists() or is_prepared(path):
+        return read_aloud(source, workdir, options)
     others = [options[name] for name in ("vocabulary", "targets") if isinstance(options.get(name), str | os.PathLike)]
     stamps = [stamp for place in (path, *others) for stamp in _stamps(Path(place).expanduser())]
     settings = {name: value.to_dict() if isinstance(value, Catalogue) else value for name, value in options.items()}
     kept = progress / f"events-{fingerprint([version('ehrbert'), stamps, settings])}"
-    if kept.exists():
-        try:
-            data = Prepared.open(kept)
-        except EHRBertError:  # the machine went down before it was all on the disk
-            kept.rename(workdir / "damaged")
-        else:
-            log.info("%s is read already", path)
-            return replace(data, name=str(path))
-    data = read(source, workdir=workdir, **options)
+    with suppress(EHRBertError):  # there is none, or the machine went down before it was all on the disk
+        data = replace(Prepared.open(kept), name=str(path))
+        log.info("%s is read already", path)
+        return data
+    for stale in progress.glob("events-*"):
+        shutil.rmtree(stale)
+    data = read_aloud(source, workdir, options)
     (workdir / "kept").mkdir()
     data.save(workdir / "kept", workdir=workdir.resolve())
     (workdir / "kept").rename(kept)

@@ -14,6 +14,7 @@ from ehrbert.checkpoint import Model, load_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.commands.options import Options, sort_options
+from ehrbert.commands.reading import was_prepared
 from ehrbert.commands.results import log_results, write_results
 from ehrbert.commands.resuming import read_once, training_folder
 from ehrbert.errors import EHRBertError
@@ -22,7 +23,6 @@ from ehrbert.evaluation.site import source_digest
 from ehrbert.model.forecasting_ehrbert import Forecasts
 from ehrbert.model.saving_ehrbert import digest
 from ehrbert.output import progress_folder, scratch_folder, staged_folder
-from ehrbert.prepared import Prepared, is_prepared
 from ehrbert.readers import Source
 from ehrbert.study import Study, open_study
 from ehrbert.training.fitting import Fitted, fit, forecast_cohort
@@ -80,10 +80,7 @@ class Plan:
 
     def prepare(self, source: Source, workdir: Path, progress: Path) -> tuple[Study, Task]:
         reading = self.options.reading
-        has_targets = isinstance(source, Prepared) or (
-            isinstance(source, str | os.PathLike) and is_prepared(Path(source).expanduser())
-        )
-        if self.start is not None and not has_targets:
+        if self.start is not None and not was_prepared(source):
             reading = {"targets": Catalogue.from_dict(self.start.processor.catalogue)} | reading
         study = open_study(read_once(source, workdir, progress, reading), self.options.design, self.options.subsample)
         earlier = (self.start and self.start.model.config.fitted_on) or []

@@ -1,7 +1,7 @@
 """Batches, cut by slicing from windows that were encoded once. A data set row is only a window's number and length."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,16 +31,13 @@ class LengthSampler:
     lengths: np.ndarray
     batch_size: int
     seed: int
-    epoch: int = 0
+    epoch: Callable[[], int]  # since `set_epoch` does not reach the sampler of a resumed run on several ranks
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
     def __iter__(self) -> Iterator[int]:
-        rng = np.random.default_rng([self.seed, self.epoch])
+        rng = np.random.default_rng([self.seed, self.epoch()])
         order, rest = np.split(rng.permutation(len(self)), [len(self) - len(self) % self.batch_size])
         pool = np.arange(len(order)) // (BATCHES_SORTED_TOGETHER * self.batch_size)
         batches = order[np.lexsort((self.lengths[order], pool))].reshape(-1, self.batch_size)

@@ -127,7 +127,8 @@ class EHRBertTrainer(Trainer):
         ):
             return super()._get_train_sampler(train_dataset)
         step = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
-        return LengthSampler(dataset.with_format("numpy")[:]["length"], step, self.args.seed)
+        lengths = dataset.with_format("numpy")[:]["length"]
+        return LengthSampler(lengths, step, self.args.seed, epoch=lambda: int(self.state.epoch or 0))
 
     def _get_eval_sampler(self, eval_dataset: Any) -> SequentialSampler:
         """Grouping by length would reorder `predict()`, and give people each other's forecasts."""

@@ -1,3 +1,4 @@
+import itertools
 import json
 import subprocess
 import sys
@@ -91,9 +92,8 @@ def test_masking_takes_15_percent_of_codes_80_10_10_and_hides_their_values():
 
 def test_the_sampler_gives_each_window_once_in_batches_of_like_length():
     lengths = np.random.default_rng(0).integers(2, 500, 1003)
-    sampler = LengthSampler(lengths, batch_size=10, seed=0)
+    sampler = LengthSampler(lengths, batch_size=10, seed=0, epoch=itertools.count().__next__)
     first = list(sampler)
-    sampler.set_epoch(1)
     assert sorted(first) == list(range(1003))
     assert list(sampler) != first
     assert np.ptp(lengths[first[:1000]].reshape(-1, 10), axis=1).mean() < 10
