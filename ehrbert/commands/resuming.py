@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import version
@@ -13,7 +12,6 @@ from typing import Any
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.commands.reading import local_path, read_aloud
 from ehrbert.errors import EHRBertError
-from ehrbert.output import PARTIAL
 from ehrbert.prepared import Prepared, is_prepared
 from ehrbert.readers import Source
 from ehrbert.study import Study, fingerprint
@@ -47,14 +45,16 @@ def training_folder(progress: Path, study: Study, *settings: Any) -> Path:
     return progress / f"training-{fingerprint([version('ehrbert'), study.fingerprint, settings])}"
 
 
-def _stamps(place: Path) -> Iterator[tuple]:
-    """No program can change a file and keep its `ctime`."""
-    if place.is_file():
-        files = [Path(f"{place}{suffix}") for suffix in ("", "-wal", ".wal")]  # a database's newest rows lie beside it
-    else:
-        walk = os.walk(place, followlinks=True)
-        files = [Path(folder, name) for folder, _, names in walk for name in names]
-        files = [file for file in files if PARTIAL not in str(file.relative_to(place))]
-    for file in sorted(filter(Path.exists, files)):
-        status = file.stat()
-        yield str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _stamps(place: Path) -> list[tuple]:
+    """Of each file that a reader might open there. No program can change a file and keep its `ctime`."""
+    stamps, seen = [], set()
+    waiting = [Path(f"{place}{suffix}") for suffix in ("", "-wal", ".wal")]  # a database's newest rows lie beside it
+    while waiting:
+        path = waiting.pop()
+        if path.is_file():
+            status = path.stat()
+            stamps.append((str(path.absolute()), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+        elif path.is_dir() and path.resolve() not in seen:  # links may form a loop
+            seen.add(path.resolve())
+            waiting += sorted(path.glob("[!.]*"))
+    return stamps
