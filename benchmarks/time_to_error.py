@@ -53,4 +53,4 @@ if __name__ == "__main__":
     default, paper = (run(public("nafld/events.csv.gz"), preset) for preset in ("forecast", "paper"))
     reached = all(float(default[name]) <= float(paper[name]) for name in paper if name.endswith("RMSE"))
     verdict = f"{paper['Seconds'] / default['Seconds']:.1f} times sooner" if reached else "never"
-    print_table(f"On {torch.get_num_threads()} threads, the default reaches that error {verdict}", [paper, default])
+    print_table(f"The default reaches that error {verdict} (threads: {torch.get_num_threads()})", [paper, default])

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
@@ -133,6 +134,8 @@ def open_script(name: str) -> Iterator[Script]:
         sys.exit(f"error: {' '.join(str(error).split())}")
     finally:
         state.destroy_process_group()
+        if state.num_processes > 1:  # a gloo thread that frees its last tensors while Python exits aborts the process
+            time.sleep(1)
 
 
 def _prepare(given: Any, out: Path, held: ExitStack, *, overwrite: bool) -> tuple[Plan, Study, Task]:

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -121,3 +122,4 @@ if __name__ == "__main__":
     torch.save(steps, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
+    time.sleep(1)  # for gloo's threads, as in `open_script`
