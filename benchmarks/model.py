@@ -37,7 +37,7 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 BATCHES = (32, 256) if GPU else (32,)
 STEPS = 10 * MEGA_BATCH if GPU else MEGA_BATCH
-FORECASTS = 200_000 if GPU else 1_000
+FORECASTS = 200_000 if GPU else 2_000
 PEER_BATCHES = (256, 1024) if GPU else (8, 16, 32)  # in inference, the best of these counts
 PEER_WORKERS = 4 if GPU else 0  # on a CPU, a worker takes a core from the products
 SHORTEST, LONGEST, MEAN, SPREAD = 16, 510, 85, 0.7
@@ -106,13 +106,13 @@ def stock_inference(model: Any, encoded: Any, rows: np.ndarray, batch: int) -> N
 def infer(task: Task, model: Any, rows: np.ndarray, stock: bool) -> list[float]:
     model.to(DEVICE, torch.bfloat16 if stock and has_bf16(DEVICE, model.config.hidden_size) else torch.float32).eval()
     passes = []
-    for batch in PEER_BATCHES if stock else [0]:
+    for batch in PEER_BATCHES:  # the product chooses its own, and gets as many tries
         marks = [now()]
         for _ in range(2):
             stock_inference(model, task.encoded, rows, batch) if stock else run_model(model, task.encoded, rows)
             marks.append(now())
         passes.append([end - start for start, end in pairwise(marks)])
-    return min(passes, key=lambda seconds: seconds[1])
+    return [passes[0][0], min(seconds[1] for seconds in passes)]
 
 
 def run(work: str, batch: int, stock: bool) -> dict[str, Any]:

@@ -41,6 +41,7 @@ class StockEncoder(torch.nn.Module):
     def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, places: torch.Tensor, **ids: Any) -> Any:
         output = self.bert(inputs_embeds=self.embeddings(input_ids, **ids), attention_mask=attention_mask)
         output.last_hidden_state = take_places(output.last_hidden_state, places)  # so that its heads do no more work
+        output.pooler_output = output.pooler_output.to(self.embeddings.norm.weight.dtype)
         return output
 
 

@@ -24,11 +24,12 @@ def forward_seconds(checkpoint: Path, prepared: Path) -> float:
     model, processor = load_checkpoint(checkpoint)
     records = Records.from_shards(Prepared.open(prepared).shards(coded=True))
     encoded = processor.encode(records, processor.windows_as_of(records, None, None, dated=True))
-    marks: list[float] = []
-    model.register_forward_pre_hook(lambda *_: marks.append(-time.perf_counter()))
-    model.register_forward_hook(lambda *_: marks.append(time.perf_counter()))
-    run_model(model, encoded, np.arange(len(encoded)))
-    return sum(marks)
+    rows, cut, batches = np.arange(len(encoded)), encoded.batch, {}
+    encoded.batch = lambda some: batches.get(some[0]) or batches.setdefault(some[0], cut(some))
+    run_model(model, encoded, rows)  # cuts the batches, and warms up
+    start = time.perf_counter()
+    run_model(model, encoded, rows)
+    return time.perf_counter() - start
 
 
 def one_person(checkpoint: Path, prepared: Path) -> list[dict[str, object]]:

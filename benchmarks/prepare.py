@@ -12,6 +12,7 @@ from pathlib import Path
 from common import EHRBERT, WORK, Cost, measure, print_table, simulated
 
 PATIENTS = 85_000
+ROUNDS = 3  # of the peer's best setting and the product in turn; the median counts
 CORES = len(os.sched_getaffinity(0))
 # Backend, shards and processes. With one process, Polars uses every core itself. One shard is far slower.
 PEER_SETTINGS = [("polars", 8, 1), ("polars", 16, 1), ("polars", 8, CORES), ("cpp", 8, CORES)]
@@ -53,14 +54,17 @@ def afresh(*command: object) -> Cost:
 
 def main() -> None:
     source, peer, out = export(), install_peer(), WORK / "prepare-output"
-    costs = {
-        f"meds_etl, {backend}, {shards} shards, {processes} processes": afresh(
-            peer, "--backend", backend, "--num_shards", shards, "--num_proc", processes, source, out
+    commands = {
+        f"meds_etl, {backend}, {shards} shards, {processes} processes": (
+            *(peer, "--backend", backend, "--num_shards", shards, "--num_proc", processes, source, out),
         )
         for backend, shards, processes in dict.fromkeys(PEER_SETTINGS)
     }
-    best = min(cost.seconds for cost in costs.values())
-    costs["ehrbert prepare"] = afresh(*EHRBERT, "prepare", source, "--out", out)
+    rival = min(commands, key=lambda name: afresh(*commands[name]).seconds)
+    pair = {rival: commands[rival], "ehrbert prepare": (*EHRBERT, "prepare", source, "--out", out)}
+    rounds = [{name: afresh(*command) for name, command in pair.items()} for _ in range(ROUNDS)]
+    costs = {name: sorted(found[name] for found in rounds)[ROUNDS // 2] for name in pair}
+    best = costs[rival].seconds
     rows = sum(int(line.rpartition(",")[2]) for line in (out / "audit.csv").read_text().splitlines()[1:])
     shutil.rmtree(out)
     table = [

@@ -21,11 +21,11 @@ from ehrbert.events import SCHEMA
 from ehrbert.model.forecasting_ehrbert import covers
 from ehrbert.model.records_ehrbert import Records, parse_day
 from ehrbert.model.table_ehrbert import Forecaster, Outlook
+from ehrbert.model.threads_ehrbert import in_threads
 from ehrbert.output import staged_file
 from ehrbert.prepared import Prepared
 from ehrbert.readers import Source
 from ehrbert.spreadsheet import csv_bytes
-from ehrbert.threads import in_threads
 
 log = logging.getLogger("ehrbert")
 PEOPLE_AT_ONCE = 10_000  # whose rows are laid out and written

@@ -63,6 +63,11 @@ def chunks(costs: np.ndarray, budget: int) -> Iterator[slice]:
     return map(slice, edges[:-1], edges[1:])
 
 
+def reuse_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps smaller ones for reuse, and the system need not zero them."""
+    np.empty(31 << 20, dtype=np.uint8)
+
+
 class Pile:
     """Named columns of numbers that grow at their ends. Joining a list of arrays would hold everything twice."""
 

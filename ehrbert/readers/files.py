@@ -18,7 +18,7 @@ from ehrbert.model.parsing_ehrbert import arrow_column, plain
 from ehrbert.model.spelling_ehrbert import word
 from ehrbert.readers.staging import read_ahead
 
-BATCH_ROWS = 400_000
+BATCH_ROWS = 200_000
 MAX_LINE = 4 << 20  # bytes
 MAX_RATIO = 250  # of unpacked to compressed bytes
 ALWAYS_UNPACKED = 256 << 20  # bytes, whatever the ratio

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from ehrbert.model.parsing_ehrbert import InputError
+from ehrbert.model.records_ehrbert import reuse_freed_memory
 from ehrbert.model.rows_ehrbert import RECORD, Rows, Term
 
 BUCKETS = 4096
@@ -41,6 +42,7 @@ class LocalStage:
     """Batches, each in the order of its buckets. With a `workdir`, they go to a file there."""
 
     def __init__(self, batches: Iterable[Rows], workdir: Path | None) -> None:
+        reuse_freed_memory()
         self._spill = workdir / "rows.bin" if workdir else None
         self._held: list[np.ndarray] = []
         self._sizes = np.zeros(BUCKETS, np.int64)
