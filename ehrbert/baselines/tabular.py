@@ -127,11 +127,12 @@ def forecast_baselines(
     for number, target in enumerate(processor.target_names):
         column = cohort.target_names.index(target)
         labelled = np.flatnonzero(~np.isnan(cohort.labels[known, column]))
-        varies = np.ptp(table[labelled], axis=0) > 0
+        varies = np.any([(table[some] != table[labelled[0]]).any(axis=0) for some in blocks(labelled)], axis=0)
         varies[-1] = True  # an estimator needs a column
         own = (np.arange(table.shape[1]) // len(SERIES) == number) & bool(processor.measurements)
-        problem = Problem(table[labelled][:, varies], cohort.labels[known[labelled], column], own[varies], seed)
+        problem = Problem(table[np.ix_(labelled, varies)], cohort.labels[known[labelled], column], own[varies], seed)
         fits.append((column, varies, {name: BASELINES[name](problem) for name in names}))
+        del problem  # before the next one is made
 
     forecasts = {name: np.full((len(rows), len(cohort.targets)), np.nan) for name in names}
     for start in range(0, len(rows), PEOPLE_AT_ONCE):

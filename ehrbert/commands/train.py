@@ -1,5 +1,6 @@
 """From an export to a checkpoint and its errors on people who were held out."""
 
+import gc
 import logging
 import os
 from dataclasses import dataclass, replace
@@ -61,7 +62,8 @@ def train(
     ):
         study, task = plan.prepare(source, workdir, progress)
         fitted = fit(task, plan.training_folder(progress, study))
-        del task  # the baselines need its memory
+        del task
+        gc.collect()  # the baselines need the task's memory, which cycles inside each `Trainer` still hold
         experiment = plan.write(study, fitted, folder)
     log_results(experiment)
     log.info("Wrote %s", out)

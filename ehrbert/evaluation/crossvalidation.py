@@ -1,5 +1,6 @@
 """Cross-validation by person. Everything is fitted inside the fold, and a finished fold is kept on disk."""
 
+import gc
 import json
 import logging
 import shutil
@@ -52,6 +53,7 @@ def cross_validate(
             log.info("Fold %d of %d: %s", fold + 1, folds, name)
             fitted = fit(build_task(study, split, recipes[name], seed), progress / str(fold))
             _save(paths[name, fold], forecast_cohort(fitted.model, fitted.processor, study, rows), fitted.curves)
+            gc.collect()  # cycles inside each `Trainer` hold its encoded windows
         shutil.rmtree(progress / str(fold), ignore_errors=True)
 
     forecasts, curves = {}, []

@@ -2,6 +2,7 @@ import itertools
 import json
 import subprocess
 import sys
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -177,3 +178,19 @@ def test_the_demo_says_that_it_is_synthetic(tmp_path, caplog):
     assert ".ehrbert-partial" not in caplog.text
     assert {"model", "metrics.csv", "report.html", "synthetic"} <= {path.name for path in (tmp_path / "demo").iterdir()}
     assert pd.read_csv(tmp_path / "demo/forecasts.csv")["forecast"].count() >= 300
+
+
+def test_the_encoded_windows_are_freed_before_the_baselines_need_their_memory(tmp_path, monkeypatch):
+    seen = []
+
+    def watch(task, folder):
+        seen.append(weakref.ref(task.encoded))
+        return fit(task, folder)
+
+    def stop(*_):
+        raise EHRBertError("held" if seen[0]() else "freed")
+
+    monkeypatch.setattr("ehrbert.commands.train.fit", watch)
+    monkeypatch.setattr("ehrbert.commands.train.score_held_out", stop)
+    with pytest.raises(EHRBertError, match="freed"):
+        ehrbert.train(cohort_table(200), tmp_path, max_steps=1)
