@@ -16,7 +16,7 @@ from transformers import pipeline
 import ehrbert
 from ehrbert.readers import read
 
-SIZES, SEED, STEPS = (500, 10_000), 11, 20
+SIZES, SEED, STEPS = (500, 5_000), 11, 20
 
 
 def seconds(function: Callable, *arguments: object, **options: object) -> float:

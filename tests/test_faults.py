@@ -117,16 +117,17 @@ def test_a_run_killed_in_each_stage_goes_on_from_there(source, unbroken, tmp_pat
 
 @pytest.mark.parametrize("chain", range(4))
 def test_twenty_kills_at_random_moments_change_nothing(source, unbroken, tmp_path, chain):
-    out, rng = tmp_path / "run", random.Random(chain)
-    for _ in range(5):
+    out, rng, kills = tmp_path / "run", random.Random(chain), 0
+    while kills < 5:
         process = start(command, "train", source, out, TRAIN)
-        process.join(rng.uniform(0, 0.6 * unbroken[1]))
+        process.join(rng.uniform(0, 0.8 * unbroken[1]))
         process.kill()
-        process.join()
-        if (out / "model").exists():  # it was over sooner
-            break
-    assert finish(start(command, "train", source, out, TRAIN)) in (0, 2)
-    assert contents(out) == unbroken[0]
+        kills += finish(process) == -signal.SIGKILL
+        if kills == 5 or (out / "model").exists():
+            status = 2 if (out / "model").exists() else 0  # a finished result is refused
+            assert finish(start(command, "train", source, out, TRAIN)) == status
+            assert contents(out) == unbroken[0]
+            shutil.rmtree(out)
 
 
 def test_progress_from_other_data_or_another_seed_is_not_used(source, unbroken, tmp_path):
