@@ -26,6 +26,9 @@ from ehrbert.training.shapes import FixedShapes, split_by_length
 log = logging.getLogger("ehrbert")
 GRAPHABLE = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
 
+# On several CPU ranks, the oldest supported libraries resume onto "cpu:0", which `torch.load` does not know.
+torch.serialization.register_package(19, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+
 
 class EHRBertTrainer(Trainer):
     """Trains `EHRBertForMaskedLM` and `EHRBertForMultiTargetRegression`.
