@@ -1,0 +1,266 @@
+"""The event table as flat arrays, person by person and day by day, so that a history is a slice.
+
+An event takes 11 bytes. Whatever needs more for each event works through `Records.parts`, a few people at a time.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+YEAR = 365.25
+DEMOGRAPHICS = ("sex", "race", "ethnicity")
+LONGEST_PAUSE_IN_A_STAY = 30  # days; a visit id that comes back later than this starts a new visit
+MICROSECONDS_A_DAY = 86_400_000_000
+PERSONAL = ("birth", "death", *DEMOGRAPHICS)
+PER_EVENT = ("day", "item", "value", "starts_visit")
+PART_SIZE = 250_000  # events worked on at once
+WINDOW_SIZE = 40  # what a window adds to that
+
+
+def parse_day(date: Any, *, dated: bool) -> int:
+    """A date, as days since 1970."""
+    if not dated:
+        raise ValueError("these records give ages and no dates, so a date cannot be placed in them")
+    try:
+        return (pd.to_datetime(str(date), format="ISO8601").tz_localize(None) - pd.Timestamp(0)).days
+    except ValueError:
+        raise ValueError(f"{date!r} is not a date; write it as YYYY-MM-DD") from None
+
+
+def timeline_key(person: np.ndarray, day: np.ndarray) -> np.ndarray:
+    """One integer that sorts by person and then by day."""
+    return (person.astype(np.int64) << 32) + day
+
+
+def run_starts(*columns: np.ndarray) -> np.ndarray:
+    """True for each row that differs from the one before it in any column."""
+    starts = np.ones(len(columns[0]), dtype=bool)
+    starts[1:] = np.logical_or.reduce([column[1:] != column[:-1] for column in columns])
+    return starts
+
+
+def first_of_run(starts: np.ndarray) -> np.ndarray:
+    """For each row, the index of the row that began its run."""
+    return np.maximum.accumulate(np.where(starts, np.arange(len(starts)), 0))
+
+
+def expand(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lay the slices `start[i]:stop[i]` end to end. Returns each element's slice number and its index."""
+    sizes = stop - start
+    owner = np.repeat(np.arange(len(sizes)), sizes)
+    return owner, np.arange(len(owner)) + np.repeat(start - np.cumsum(sizes) + sizes, sizes)
+
+
+def chunks(costs: np.ndarray, budget: int) -> Iterator[slice]:
+    """Consecutive slices whose costs add up to about `budget`."""
+    edges = [*np.flatnonzero(run_starts(np.cumsum(costs) // budget)), len(costs)]
+    return map(slice, edges[:-1], edges[1:])
+
+
+def reuse_freed_memory() -> None:
+    """Once glibc has freed a block this large, it keeps smaller ones for reuse, and the system need not zero them."""
+    np.empty(31 << 20, dtype=np.uint8)
+
+
+class Pile:
+    """Named columns of numbers that grow at their ends. Joining a list of arrays would hold everything twice."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[tuple[str, np.dtype], bytearray] = defaultdict(bytearray)
+
+    def add(self, **columns: np.ndarray) -> None:
+        for name, column in columns.items():
+            self.buffers[name, column.dtype] += np.ascontiguousarray(column).data
+
+    def columns(self) -> dict[str, Any]:
+        return {name: np.frombuffer(buffer, dtype) for (name, dtype), buffer in self.buffers.items()}
+
+
+@dataclass
+class Windows:
+    """Questions put to a model: a person, the last day that may be seen, and how many years ahead to look."""
+
+    person: np.ndarray
+    cutoff: np.ndarray
+    years: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.person)
+
+    def __getitem__(self, rows: Any) -> "Windows":
+        return Windows(self.person[rows], self.cutoff[rows], self.years[rows])
+
+    def __add__(self, other: "Windows") -> "Windows":
+        return Windows(*(np.concatenate([getattr(self, f.name), getattr(other, f.name)]) for f in fields(self)))
+
+    def slices(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where each history starts and stops among sorted timeline keys. No other code reads the cut-off's edge."""
+        start = np.searchsorted(keys, timeline_key(self.person, np.array(-(2**31))))
+        return start, np.searchsorted(keys, timeline_key(self.person, self.cutoff), side="right")
+
+
+@dataclass
+class Records:
+    """Days count from 1970. Birth, death and demographics belong to the person and are not events."""
+
+    items: list[tuple[str, str, str]]  # the distinct (code, unit, kind)
+    subject_id: np.ndarray  # [people], like the next five
+    birth: np.ndarray  # NaN where unknown
+    death: np.ndarray
+    sex: np.ndarray  # "" where unknown
+    race: np.ndarray
+    ethnicity: np.ndarray
+    bounds: np.ndarray  # [people + 1]: where each person's events start, and where the last one's stop
+    day: np.ndarray  # [events], like the rest
+    item: np.ndarray
+    value: np.ndarray
+    starts_visit: np.ndarray
+
+    @classmethod
+    def from_events(cls, table: pa.Table) -> "Records":
+        subject = table["subject_id"].to_numpy()
+        runs = np.flatnonzero(run_starts(subject))
+        subject_id, person = np.unique(subject[runs], return_inverse=True)
+        person = person.repeat(np.diff(runs, append=len(subject)))
+        item, items = _distinct_items(table)
+        time = table["time"].cast(pa.timestamp("us")).cast(pa.int64())
+        timed = time.is_valid().to_numpy()
+        day = (time.fill_null(0).to_numpy() // MICROSECONDS_A_DAY).astype(np.int32)
+
+        kind = np.array([PERSONAL.index(k) if k in PERSONAL else -1 for _, _, k in items], dtype=np.int8)[item]
+        facts: dict[str, np.ndarray] = {}
+        for name in ("birth", "death"):
+            rows = np.flatnonzero((kind == PERSONAL.index(name)) & timed)
+            facts[name] = np.full(len(subject_id), np.nan)
+            np.fmin.at(facts[name], person[rows], day[rows])
+        answers = np.array([code.partition("//")[2] for code, _, _ in items], dtype=object)
+        for name in DEMOGRAPHICS:
+            rows = np.flatnonzero(kind == PERSONAL.index(name))
+            facts[name] = np.full(len(subject_id), "", dtype=object)
+            np.maximum.at(facts[name], person[rows], answers[item[rows]])  # of two answers, one that ignores row order
+
+        rows = np.flatnonzero((kind < 0) & timed)
+        rows = rows[np.argsort(timeline_key(person, day)[rows], kind="stable")]
+        person, day, visit = person[rows], day[rows], table["visit_id"].cast(pa.int64())
+        known = visit.is_valid().to_numpy()[rows]
+        return cls(
+            items=items,
+            subject_id=subject_id,
+            bounds=np.searchsorted(person, np.arange(len(subject_id) + 1)),
+            day=day,
+            item=item[rows].astype(np.int32),
+            value=table["numeric_value"].cast(pa.float32()).to_numpy()[rows],
+            starts_visit=_visit_starts(person, day, visit.fill_null(0).to_numpy()[rows], known),
+            **facts,
+        )
+
+    @classmethod
+    def from_shards(cls, shards: Iterable[pa.Table]) -> "Records":
+        """Join shards that each hold whole people, with one shard's strings in memory at a time."""
+        items: dict[tuple[str, str, str], int] = {}
+        people, events = defaultdict(list), Pile()
+        for part in map(cls.from_events, shards):
+            part.item = np.array([items.setdefault(i, len(items)) for i in part.items], dtype=np.int32)[part.item]
+            events.add(sizes=np.diff(part.bounds), **{name: getattr(part, name) for name in PER_EVENT})
+            for name in ("subject_id", *PERSONAL):
+                people[name].append(getattr(part, name))
+        arrays = events.columns() | {name: np.concatenate(parts) for name, parts in people.items()}
+        if len(items) <= np.iinfo(np.uint16).max:
+            arrays["item"] = arrays["item"].astype(np.uint16)
+        return cls(items=list(items), bounds=np.append(0, np.cumsum(arrays.pop("sizes"))), **arrays)
+
+    def __len__(self) -> int:
+        return len(self.subject_id)
+
+    @cached_property
+    def person(self) -> np.ndarray:
+        """[events]. Like `keys`, it is meant for a part, and would double the memory of a whole source."""
+        return np.arange(len(self), dtype=np.int32).repeat(np.diff(self.bounds))
+
+    @cached_property
+    def keys(self) -> np.ndarray:
+        return timeline_key(self.person, self.day)
+
+    def take(self, people: np.ndarray, stop: np.ndarray | None = None) -> "Records":
+        """These people alone. With `stop`, each one's events end before that index."""
+        start, stop = self.bounds[people], self.bounds[people + 1] if stop is None else stop
+        together = len(people) and (start[1:] == stop[:-1]).all()
+        rows = slice(start[0], stop[-1]) if together else expand(start, stop)[1]
+        columns = {name: getattr(self, name)[people] for name in ("subject_id", *PERSONAL)}
+        columns |= {name: getattr(self, name)[rows] for name in PER_EVENT}
+        return Records(items=self.items, bounds=np.append(0, np.cumsum(stop - start)), **columns)
+
+    def split(self) -> Iterator["Records"]:
+        """Everyone, in order, a few people at a time."""
+        return (self.take(np.arange(some.start, some.stop)) for some in chunks(np.diff(self.bounds), PART_SIZE))
+
+    def parts(self, windows: Windows) -> Iterator[tuple[np.ndarray, "Records", Windows]]:
+        """A few people at a time: their rows of `windows`, their records, and those windows as they are numbered there.
+
+        There is one part even for no windows, so that what is made of the parts has its shape.
+        """
+        order = np.argsort(windows.person, kind="stable")
+        people, counts = np.unique(windows.person, return_counts=True)
+        edges = np.append(0, np.cumsum(counts))
+        costs = self.bounds[people + 1] - self.bounds[people] + WINDOW_SIZE * counts
+        for some in chunks(costs, PART_SIZE) if len(windows) else [slice(0, 0)]:
+            rows = order[edges[some.start] : edges[some.stop]]
+            person = np.arange(len(people[some])).repeat(counts[some])
+            yield rows, self.take(people[some]), replace(windows[rows], person=person)
+
+    def histories(self, windows: Windows) -> Iterator[tuple[np.ndarray, "Records", Windows]]:
+        """`parts`, without the events that none of the windows sees."""
+        for rows, part, own in self.parts(windows):
+            stop = part.bounds[:-1].copy()
+            np.maximum.at(stop, own.person, own.slices(part.keys)[1])
+            yield rows, part.take(np.arange(len(part)), stop), own
+
+    def span(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each person's first and last day; NaN for someone with no event."""
+        first, last = np.full((2, len(self)), np.nan)
+        people = np.flatnonzero(np.diff(self.bounds))
+        first[people], last[people] = self.day[self.bounds[people]], self.day[self.bounds[people + 1] - 1]
+        return first, last
+
+    def last_day(self, events: np.ndarray) -> np.ndarray:
+        """Each person's last day among the chosen events; NaN for someone with none."""
+        person, last = self.person[events], np.full(len(self), np.nan)
+        ends = np.roll(run_starts(person), -1)
+        last[person[ends]] = self.day[events][ends]
+        return last
+
+    def age(self, windows: Windows) -> np.ndarray:
+        return (windows.cutoff - self.birth[windows.person]) / YEAR
+
+
+def _distinct_items(table: pa.Table) -> tuple[np.ndarray, list[tuple[str, str, str]]]:
+    combined, names = np.zeros(len(table), dtype=np.int64), []
+    for name in ("code", "unit", "kind"):
+        column = table[name] if pa.types.is_dictionary(table[name].type) else table[name].cast(pa.large_string())
+        encoded = column.combine_chunks().dictionary_encode()
+        words = [word or "" for word in encoded.dictionary.to_pylist()]
+        names.append(words if "" in words else [*words, ""])
+        combined *= len(names[-1])
+        combined += encoded.indices.fill_null(names[-1].index("")).to_numpy()
+    item, distinct = pd.factorize(combined)
+    parts = np.unravel_index(distinct, [len(words) for words in names])
+    return item, [(names[0][c], names[1][u], names[2][k]) for c, u, k in zip(*parts, strict=True)]
+
+
+def _visit_starts(person: np.ndarray, day: np.ndarray, visit: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """A day is a visit, unless it shares a visit id with the person's previous day: then the stay goes on."""
+    starts = run_starts(person, day)
+    day_number = np.cumsum(starts) - 1
+    rows = np.flatnonzero(known & (starts | run_starts(visit, known)))
+    rows = rows[np.argsort(visit[rows], kind="stable")]
+    before, after = rows[:-1], rows[1:]
+    goes_on = (visit[before] == visit[after]) & (person[before] == person[after])
+    goes_on &= (day_number[after] - day_number[before] == 1) & (day[after] - day[before] <= LONGEST_PAUSE_IN_A_STAY)
+    starts[np.flatnonzero(starts)[day_number[after[goes_on]]]] = False
+    return starts

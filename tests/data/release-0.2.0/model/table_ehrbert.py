@@ -1,0 +1,138 @@
+"""The table that users get: a row for each person and target, with a note wherever there is no honest forecast."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from .forecasting_ehrbert import centre_and_spread, covers, distributions
+from .inference_ehrbert import run_model
+from .processing_ehrbert import Encoded
+from .records_ehrbert import Records
+
+REFUSALS = ("", "no birth date or age", "the record holds a death", "nothing in the history that the model knows")
+
+
+@dataclass
+class Outlook:
+    """All that the table is made from, in a twentieth of its memory. It has a row for each person with a history."""
+
+    subject_id: np.ndarray  # in rising order
+    cutoff: np.ndarray
+    age: np.ndarray
+    refusal: np.ndarray  # a place in REFUSALS
+    mean: np.ndarray  # [people, outputs], like the next; NaN for someone who was refused
+    spread: np.ndarray
+
+    @classmethod
+    def join(cls, parts: list["Outlook"]) -> "Outlook":
+        order = np.argsort(np.concatenate([part.subject_id for part in parts]))
+        return cls(*(np.concatenate([getattr(part, f.name) for part in parts])[order] for f in fields(cls)))
+
+
+@dataclass
+class Forecaster:
+    """A model, and what it is asked. `dated` is whether the source's times are real dates."""
+
+    model: Any
+    processor: Any
+    dated: bool
+    as_of: Any = None
+    years: float | None = None
+    device_lock: AbstractContextManager = field(default_factory=nullcontext)  # held while the network runs
+
+    @cached_property
+    def ahead(self) -> float:
+        return float(self.processor.windows["gap_years"] if self.years is None else self.years)
+
+    def __post_init__(self) -> None:
+        self.covered = covers(self.processor, self.ahead)
+
+    def __call__(self, records: Records, people: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, int]]:
+        outlook, unknown = self.outlook(records)
+        return self.table(outlook, people), unknown
+
+    def outlook(self, records: Records) -> tuple[Outlook, dict[str, int]]:
+        """Also the counts of what the model did not know."""
+        processor = self.processor
+        windows = processor.windows_as_of(records, self.as_of, self.ahead, dated=self.dated)
+        age, death = records.age(windows), records.death[windows.person]
+        refusal = np.select([np.isnan(age), death <= (np.inf if self.as_of is None else windows.cutoff)], [1, 2])
+        asked = np.flatnonzero(refusal == 0)
+        mean, spread = np.full((2, len(windows), len(processor.targets)), np.nan)
+
+        def encode(rows: np.ndarray, part: Records, own: Any) -> tuple[np.ndarray, Encoded]:
+            readings = processor.concepts.read(part)
+            refusal[asked[rows[np.equal(*own.slices(readings.keys))]]] = 3
+            return rows, processor.encode_readings(part, own, readings)
+
+        encoded = Encoded.join((encode(*part) for part in records.histories(windows[asked])), len(asked))
+        with self.device_lock:
+            logits = run_model(self.model, encoded, np.arange(len(asked)))
+        mean[asked], spread[asked] = centre_and_spread(processor, encoded, logits)
+        mean[refusal > 0] = np.nan
+        found = Outlook(records.subject_id[windows.person], windows.cutoff, age, refusal, mean, spread)
+        return found, processor.count_unknown(records, windows)
+
+    def table(self, outlook: Outlook, people: pd.DataFrame) -> pd.DataFrame:
+        """One row for each of `people` and each target of the catalogue."""
+        processor, covered, entries = self.processor, self.covered, self.processor.catalogue["targets"]
+        names, subjects = [entry["name"] for entry in entries], people["subject_id"].to_numpy()
+        outputs = np.array([names.index(name) for name in processor.target_names])
+        start, stop = (np.searchsorted(outlook.subject_id, subjects, side) for side in ("left", "right"))
+        row, own = np.flatnonzero(stop > start), start[stop > start]
+        age, refusal = outlook.age[own], outlook.refusal[own]
+
+        def by_person(values: Any) -> np.ndarray:
+            column = np.full(len(people), np.nan)
+            column[row] = values
+            return column
+
+        # Laid out before the distributions are, so that each large column is made once.
+        mean, spread = np.full((2, len(people), len(outputs)), np.nan)
+        mean[row], spread[row] = np.where(covered, outlook.mean[own], np.nan), outlook.spread[own]
+        found = distributions(processor, mean, spread)
+
+        def by_target(values: Any) -> np.ndarray:
+            if np.array_equal(outputs, np.arange(len(names))):
+                return values.ravel()
+            column = np.full((len(people), len(names)), np.nan)
+            column[:, outputs] = values
+            return column.ravel()
+
+        low, high = processor.ages
+        notes = [
+            *REFUSALS,
+            "no events" + ("" if self.as_of is None else " on or before this date"),
+            "too few labels in training for this target",
+            "too few labels in training for this horizon",
+            f"outside the ages of training ({low:g} to {high:g})",
+        ]
+        no_events, no_target, no_horizon, outside = range(len(REFUSALS), len(notes))
+        note = np.full((len(people), len(names)), no_events, np.int8)
+        note[row] = no_target
+        note[np.ix_(row, outputs)] = np.where(covered, outside * ((age < low) | (age > high))[:, None], no_horizon)
+        note[row[refusal > 0]] = refusal[refusal > 0, None]
+        target, days = (
+            np.tile(np.arange(len(names)), len(people)),
+            by_person(outlook.cutoff[own] if self.dated else np.nan),
+        )
+        columns = {
+            "person_id": people["person_id"].array.repeat(len(names)),
+            "as_of": days.astype("datetime64[D]").astype("datetime64[s]").repeat(len(names)),
+            "age": by_person(age.round(2)).repeat(len(names)),
+            "target": pd.Index(names).array.take(target),
+            "years": np.full(len(target), self.ahead),
+            "forecast": by_target(found.mean),
+            "lower": by_target(found.lower),
+            "upper": by_target(found.upper),
+            "unit": pd.Index([entry["unit"] for entry in entries]).array.take(target),
+            "note": pd.Index(notes).array.take(note.ravel()),
+        }
+        probabilities = found.probabilities or {}
+        return pd.DataFrame(
+            columns | {name: by_target(probabilities.pop(name)) for name in list(probabilities)}, copy=False
+        )
