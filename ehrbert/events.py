@@ -1,14 +1,17 @@
-"""The event table, which every source becomes. It is MEDS with three more columns.
+"""The event table, which every source becomes. It is MEDS with four more columns.
 
 | Column | Holds |
 |---|---|
 | subject_id | The person's id if that is a plain integer, else a hash of it |
-| time | To the second, on the source's own clock. Null for sex, race and ethnicity, and only for those |
+| time | To the second, on the source's own clock. Null for a death without a date, and for sex, race and ethnicity |
 | code | `MEDS_BIRTH`, `MEDS_DEATH`, `SEX//female`, `VISIT//inpatient`, `SNOMED/44054006`, or a table's own text |
 | numeric_value | Set for every measurement, and for nothing else |
 | unit | A measurement's unit, in UCUM where it is known. A target is always in the catalogue's unit |
 | kind | birth, death, sex, race, ethnicity, visit, condition, drug, measurement or other |
 | visit_id | Equal for one person's events of one visit. Null where the source gives none, or it points nowhere |
+| end | For an inpatient or emergency visit, a time on its last day, where the source gives that |
+
+Sex, race and ethnicity have a time if they were first stated after the person's first day.
 
 A shard holds whole people, sorted by subject, then by time with nulls first. Nobody has two of the same fact, an event
 before their birth, or two equal events.

@@ -6,7 +6,7 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -14,11 +14,14 @@ from typing import BinaryIO
 from filelock import FileLock, Timeout
 
 from ehrbert.errors import EHRBertError
+from ehrbert.ownership import Result, arrivals, is_changed, make_private, not_ours
+from ehrbert.signals import unwinding_on_signals
 
 PARTIAL = ".ehrbert-partial-"
 PROGRESS = f"{PARTIAL}progress"
 JOURNAL = "moving.json"
 FULL_DISK = 1 << 20  # bytes free
+PRIVATE = 0o700
 _own: set[str] = set()  # the names of this process's scratch folders
 
 
@@ -27,17 +30,21 @@ def check_free(out: Path) -> None:
         raise EHRBertError(f"{out}: another run is writing to this folder")
 
 
-def check_replaceable(out: Path, *, marker: str, overwrite: bool) -> None:
-    """Refuse a folder in use. `marker` is a path inside it that shows it to be an earlier result of the same kind."""
+def check_replaceable(out: Path, result: Result, *, overwrite: bool, renew: bool = False) -> None:
+    """Refuse a folder in use. With `renew`, an earlier result needs no `overwrite` while it is as it was written."""
     if out.exists() and not out.is_dir():
         raise EHRBertError(f"{out}: is a file, and a folder is needed")
     check_free(out)
     if not out.exists() or all(entry.name.startswith(PARTIAL) for entry in out.iterdir()):
         return
-    if not (out / marker).exists():
-        raise EHRBertError(f"{out}: is not empty and holds no earlier result; name a new or empty folder")
-    if not overwrite:
+    if (own := result.files(out)) is None:
+        raise EHRBertError(
+            f"{out}: is not empty and holds no earlier result with a record of its files; name a new or empty folder"
+        )
+    if not overwrite and not renew:
         raise EHRBertError(f"{out}: already holds a result; name another folder or pass --overwrite")
+    if not overwrite and (changed := next((name for name in own if is_changed(out, name, own)), None)):
+        raise EHRBertError(f"{out / changed}: was changed since it was written; move it, or name another folder")
 
 
 @contextmanager
@@ -47,23 +54,32 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     _sweep(parent)
     scratch = parent / f"{PARTIAL}{uuid.uuid4().hex[:8]}"
     _own.add(scratch.name)
-    try:
-        scratch.mkdir(parents=True)
-        with FileLock(scratch / "lock"):  # the system lets go of it when a process dies
-            (scratch / "work").mkdir()
-            try:
-                yield scratch / "work"
-            except Exception as error:  # each library has its own word for a full disk, and some have none
-                if os.strerror(errno.ENOSPC) in str(error) or shutil.disk_usage(parent).free < FULL_DISK:
-                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(parent).split(PARTIAL)[0]) from error
-                raise
-            finally:
-                _clear(scratch)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        _own.remove(scratch.name)
-        for folder in created:
-            remove_if_empty(folder)
+    with unwinding_on_signals():
+        try:
+            scratch.mkdir(PRIVATE, parents=True)
+            with FileLock(scratch / "lock"):  # the system lets go of it when a process dies
+                (scratch / "work").mkdir(PRIVATE)
+                try:
+                    yield scratch / "work"
+                except Exception as error:  # each library has its own word for a full disk, and some have none
+                    if os.strerror(errno.ENOSPC) in str(error) or shutil.disk_usage(parent).free < FULL_DISK:
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(parent).split(PARTIAL)[0]) from error
+                    raise
+                finally:
+                    _clear(scratch)
+        except BaseException as error:
+            if (parent / PROGRESS).exists() and PARTIAL not in str(parent):
+                error.add_note(left_behind(parent / PROGRESS))
+            raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            _own.remove(scratch.name)
+            for folder in created:
+                remove_if_empty(folder)
+
+
+def left_behind(folder: Path) -> str:
+    return f"{folder} holds personal data, kept so that the same command can go on; delete it if you give up"
 
 
 def remove_if_empty(folder: Path) -> None:
@@ -79,36 +95,44 @@ def progress_folder(out: Path) -> Iterator[Path]:
     """
     folder = out / PROGRESS
     is_new = not folder.exists()
-    folder.mkdir(exist_ok=True)
+    folder.mkdir(PRIVATE, exist_ok=True)
+    make_private(folder)
     try:
         yield folder
     except EHRBertError:  # the same command would only be refused again
         if is_new and shutil.disk_usage(out).free >= FULL_DISK:
             shutil.rmtree(folder, ignore_errors=True)
         raise
+    finally:
+        remove_if_empty(folder)
 
 
 @contextmanager
-def staged_folder(out: Path, *, marker: str, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty folder whose entries move into `out` if the block succeeds, the one holding `marker` last.
-
-    With `overwrite`, only entries of the same names are replaced: a user's own files in `out` stay.
-    """
-    check_replaceable(out, marker=marker, overwrite=overwrite)
+def staged_folder(out: Path, result: Result, *, overwrite: bool = False, renew: bool = False) -> Iterator[Path]:
+    """Yield an empty folder whose files move into `out` if the block succeeds, and replace an earlier result's."""
+    check_replaceable(out, result, overwrite=overwrite, renew=renew)
+    is_new = not out.exists()
     with scratch_folder(out) as work:
-        check_replaceable(out, marker=marker, overwrite=overwrite)  # another run may have begun at the same moment
+        check_replaceable(out, result, overwrite=overwrite, renew=renew)  # another run may have begun at that moment
+        if is_new and result.private:
+            make_private(out)
         (work / "new").mkdir()
         yield work / "new"
-        move_in(work, last=Path(marker).parts[0])
+        move_in(work, result)
 
 
 @contextmanager
-def staged_file(out: Path, *, overwrite: bool = False) -> Iterator[Path]:
-    """Yield a path in a scratch folder; the file written there becomes `out` if the block succeeds."""
+def staged_file(out: Path, *, overwrite: bool = False, is_earlier: Callable[[Path], bool] = bool) -> Iterator[Path]:
+    """Yield a path in a scratch folder; the file written there becomes `out` if the block succeeds.
+
+    Only its owner can read it. `is_earlier` tells a file that the same command wrote, which `overwrite` replaces.
+    """
 
     def check() -> None:
         if out.is_dir():
             raise EHRBertError(f"{out}: is a folder, and a file name is needed")
+        if out.exists() and not (out.is_file() and (not out.stat().st_size or is_earlier(out))):
+            raise not_ours(out)
         if out.exists() and not overwrite:
             raise EHRBertError(f"{out}: already exists; name another file or pass --overwrite")
 
@@ -117,6 +141,7 @@ def staged_file(out: Path, *, overwrite: bool = False) -> Iterator[Path]:
     with scratch_folder(out.parent) as work:
         yield work / out.name
         check()  # another run may have finished meanwhile
+        make_private(work / out.name)
         (work / out.name).replace(out)
 
 
@@ -129,34 +154,42 @@ def durable_file(out: Path) -> Iterator[BinaryIO]:
         os.fsync(file.fileno())
 
 
-def move_in(work: Path, *, last: str) -> None:
-    """Move the entries of `work/new` into the folder that this scratch folder lies in, all of them or none.
+def move_in(work: Path, result: Result) -> None:
+    """Move the files of `work/new` into the folder that this scratch folder lies in, all of them or none.
 
-    The progress that led to them goes in the same move.
+    The progress that led to them goes in the same move, as do the files of an earlier result, unless the user has
+    changed one that the new result does not have.
     """
     out, new, old = work.parents[1], work / "new", work / "old"
-    names = sorted((entry.name for entry in new.iterdir()), key=lambda name: name == last)
+    result.seal(new)
+    own = result.files(out) or {}
+    arriving = sorted(arrivals(new, out, own), key=lambda name: Path(result.marker).is_relative_to(name))
+    stale = [name for name in own if not (new / name).exists() and not is_changed(out, name, own)]
+    leaving = [*reversed(arriving), *stale, PROGRESS]
     old.mkdir()
-    (old / JOURNAL).write_text(json.dumps(names))
+    (old / JOURNAL).write_text(json.dumps({"arriving": arriving, "leaving": leaving}))
     (old / JOURNAL).rename(work.parent / JOURNAL)
-    for name in (*reversed(names), PROGRESS):
+    for number, name in enumerate(leaving):
         if os.path.lexists(out / name):
-            (out / name).rename(old / name)
-    for name in names:
+            (out / name).rename(old / str(number))
+    for name in arriving:
         (new / name).rename(out / name)
+    for name in stale:
+        remove_if_empty((out / name).parent)
 
 
 def _clear(scratch: Path) -> None:
     """Delete its work. If a result was being moved in, and not all of it was, first put back what stood before."""
     out, new, old = scratch.parent, scratch / "work" / "new", scratch / "work" / "old"
     if (scratch / JOURNAL).exists():
-        names = json.loads((scratch / JOURNAL).read_text())
-        if any(new.iterdir()):
-            for name in (PROGRESS, *names):
-                if name != PROGRESS and not (new / name).exists() and (out / name).exists():
+        moves = json.loads((scratch / JOURNAL).read_text())
+        if (new / moves["arriving"][-1]).exists():
+            for name in moves["arriving"]:
+                if not (new / name).exists() and (out / name).exists():
                     (out / name).rename(new / name)
-                if os.path.lexists(old / name):
-                    (old / name).rename(out / name)
+            for number, name in reversed(list(enumerate(moves["leaving"]))):
+                if os.path.lexists(old / str(number)):
+                    (old / str(number)).rename(out / name)
         (scratch / JOURNAL).unlink()
     shutil.rmtree(scratch / "work", ignore_errors=True)
 
@@ -178,6 +211,6 @@ def _sweep(parent: Path) -> bool:
                 shutil.rmtree(scratch, ignore_errors=True)
         except Timeout:
             busy = True
-        except OSError:  # it has just been cleared, or is another user's
+        except (OSError, TypeError):  # it has just been cleared, or is another user's or another release's
             continue
     return busy

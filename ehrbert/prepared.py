@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,9 +15,10 @@ import pyarrow.parquet as pq
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.errors import EHRBertError
 from ehrbert.events import CODES, HIERARCHY, SCHEMA
+from ehrbert.ownership import Checksums, checksum, make_private
 from ehrbert.spreadsheet import write_csv
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "metadata/ehrbert.json"
 _PEOPLE = pa.schema({"subject_id": pa.int64(), "person_id": pa.string(), "split": pa.string()})
 
@@ -52,6 +52,8 @@ class Prepared:
         if isinstance(part, pa.Table):
             return part.select(columns or SCHEMA.names)
         table = _read_parquet(part, columns, ["code", "unit", "kind"] if coded else None)
+        if not columns and "end" not in table.column_names:  # format 1
+            table = table.append_column("end", pa.nulls(len(table), SCHEMA.field("end").type))
         return table if coded or columns else table.cast(SCHEMA)
 
     def events(self) -> pd.DataFrame:
@@ -68,8 +70,9 @@ class Prepared:
         people = "1 person" if len(self.people) == 1 else f"{len(self.people):,} people"
         lines = [f"{self.name} ({self.format}): {people}"]
         for table, outcomes in self.audit.groupby("table", sort=False):
-            kept = outcomes.rows[outcomes.outcome == "kept"].sum()
-            lost = [f"{row.rows:,} {row.outcome}" for row in outcomes.itertuples() if row.outcome != "kept"]
+            is_kept = outcomes.outcome.str.startswith("kept")
+            kept = outcomes.rows[is_kept].sum()
+            lost = [f"{row.rows:,} {row.outcome}" for row in outcomes[~is_kept].itertuples()]
             reasons = f"; dropped {', '.join(lost).replace('dropped: ', '')}" if lost else ""
             lines.append(f"  {table}: kept {kept:,} of {outcomes.rows.sum():,} rows{reasons}")
         lines.append("Readings:")
@@ -77,10 +80,13 @@ class Prepared:
         for target in self.catalogue.targets:
             own = self.target_audit[self.target_audit.target == target["name"]]
             counts = {
-                label: own.rows[own.outcome.str.startswith(start)].sum()
-                for label, start in [
+                label: own.rows[own.outcome.str.contains(words)].sum()
+                for label, words in [
                     ("converted", "kept: converted"),
                     ("derived", "kept: derived"),
+                    ("bounds read as their limit", "^kept.*bound"),
+                    ("codes for a missing value", "dropped: code for"),
+                    ("without a clear unit", "dropped: no unit"),
                     ("out of range", "dropped: outside"),
                     ("in a unit that cannot be converted", "dropped: unit"),
                 ]
@@ -132,7 +138,7 @@ class Prepared:
             "meds_version": "0.4.1",  # of the schema that is written
             "code_modifier_columns": ["unit"],
             "raw_source_id_columns": ["visit_id"],
-            "other_extension_columns": ["kind"],
+            "other_extension_columns": ["kind", "end"],
         }
         (folder / "metadata" / "dataset.json").write_text(json.dumps(dataset, indent=2), encoding="utf-8")
         write_csv(self.audit, folder / "audit.csv")
@@ -144,10 +150,11 @@ class Prepared:
             "dated": self.dated,
             "notes": self.notes,
             "files": {name: path.stat().st_size for name, path in files.items()},
-            "checksums": {name: _checksum(path) for name, path in files.items()},
+            "checksums": {name: checksum(path) for name, path in files.items()},
             "catalogue": self.catalogue.to_dict(),
         }
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=2), encoding="utf-8")
+        make_private(folder)
 
     @classmethod
     def open(cls, folder: Path) -> "Prepared":
@@ -164,7 +171,7 @@ class Prepared:
                 path, size = folder / name, manifest["files"][name]
                 if not path.is_file() or path.stat().st_size != size:
                     raise _damaged(path)
-                if name in checksums and _checksum(path) != checksums[name]:
+                if name in checksums and checksum(path) != checksums[name]:
                     raise _damaged(path)
             return cls(
                 name=str(folder),
@@ -190,6 +197,16 @@ def is_prepared(folder: Path) -> bool:
     return any((folder / name).is_file() for name in (MANIFEST, "target_audit.csv", "metadata/target_audit.parquet"))
 
 
+def list_files(folder: Path) -> Checksums | None:
+    """What `prepare` wrote in this folder; None if it has no manifest that can be read."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        names = (*manifest["files"], MANIFEST, "metadata/dataset.json", "audit.csv", "target_audit.csv")
+        return {name: manifest.get("checksums", {}).get(name) for name in names}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+
+
 def write_shard(events: pa.Table, path: Path) -> Path:
     # Without Arrow's own schema, dictionaries are read back as plain text, which MEDS asks for.
     pq.write_table(
@@ -200,10 +217,6 @@ def write_shard(events: pa.Table, path: Path) -> Path:
         write_statistics=["subject_id"],
     )
     return path
-
-
-def _checksum(path: Path) -> int:
-    return zlib.crc32(path.read_bytes())
 
 
 def _damaged(path: Path) -> EHRBertError:

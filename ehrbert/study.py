@@ -34,6 +34,14 @@ class Study:
     split: np.ndarray
 
     @cached_property
+    def audit(self) -> pd.DataFrame:
+        """The source's, and the readings that the design leaves out of those that were kept."""
+        if not (count := self.cohort.records.set_aside):
+            return self.data.audit
+        row = {"table": "kept readings", "outcome": "dropped: of an inpatient or emergency visit", "rows": count}
+        return pd.concat([self.data.audit, pd.DataFrame([row])], ignore_index=True)
+
+    @cached_property
     def concept_ids(self) -> dict[str, int]:
         """The OMOP concept id of each code that has one."""
         known = pd.concat([table[["code", "concept_id"]] for table in (self.data.codes, self.data.hierarchy)]).dropna()
@@ -46,7 +54,9 @@ class Study:
         starts = accumulate(map(len, records.split()), initial=0)
         person = (part.person + np.int32(start) for part, start in zip(records.split(), starts, strict=False))
         item = (part.item.astype(np.int32) for part in records.split())
-        for array in chain([records.birth], person, [records.day], item, [records.value, records.starts_visit]):
+        for array in chain(
+            [records.birth, records.stated], person, [records.day], item, [records.value, records.starts_visit]
+        ):
             digest.update(array.data)
         people = pd.DataFrame({name: getattr(records, name) for name in DEMOGRAPHICS}).assign(
             id=self.person_ids, split=self.split
@@ -66,10 +76,13 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None) -> 
             raise EHRBertError("a subsample needs at least one person")
         people = people.iloc[np.argsort(hash_to_unit(people["person_id"], "subsample"))[:subsample]]
         shards = (shard.filter(np.isin(shard["subject_id"].to_numpy(), people["subject_id"])) for shard in shards)
-    records = Records.from_shards(shards)
+    records = Records.from_shards(shards, design.readings)
     pa.default_memory_pool().release_unused()  # reading is over, and NumPy cannot use what Arrow keeps
     targets = data.catalogue.to_dict()["targets"]
     cohort = select_cohort(records, targets, design, everyone=len(people), dated=data.dated, name=data.name)
+    if records.set_aside:
+        message = "Readings of inpatient and emergency visits, left out: %s. To use them, say --readings all."
+        log.info(message, f"{records.set_aside:,}")
     for step in cohort.flow.itertuples():
         log.info("%10s people %s", f"{step.people:,}", step.step)
     people = people.set_index("subject_id").reindex(records.subject_id)

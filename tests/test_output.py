@@ -8,12 +8,15 @@ import pytest
 
 from ehrbert import EHRBertError
 from ehrbert.output import PROGRESS, check_replaceable, progress_folder, staged_file, staged_folder
+from ehrbert.ownership import RECORD, Result
 from tests.processes import finish, start
 
+DONE = Result("done")
 WRITER = """
 import pathlib, sys
 from ehrbert.output import staged_folder
-with staged_folder(pathlib.Path(sys.argv[1]), marker="done") as folder:
+from ehrbert.ownership import Result
+with staged_folder(pathlib.Path(sys.argv[1]), Result("done")) as folder:
     (folder / "patients").touch()
     print("writing", flush=True)
     sys.stdin.read()
@@ -21,7 +24,7 @@ with staged_folder(pathlib.Path(sys.argv[1]), marker="done") as folder:
 
 
 def write(out, text, **options):
-    with staged_folder(out, marker="done", **options) as folder:
+    with staged_folder(out, DONE, **options) as folder:
         (folder / "done").write_text(text)
 
 
@@ -35,7 +38,7 @@ def test_a_second_run_is_refused_and_a_killed_one_is_cleared_away(tmp_path):
         assert list(tmp_path.rglob("patients"))
         other.kill()
     write(tmp_path, "third")
-    assert [path.name for path in tmp_path.rglob("*")] == ["done"]
+    assert sorted(path.name for path in tmp_path.rglob("*")) == [RECORD, "done"]
 
 
 def test_overwriting_needs_asking_and_keeps_a_users_own_files(tmp_path):
@@ -66,7 +69,7 @@ def write_three(out, text, die_at=None):
     renames, rename = itertools.count(), Path.rename
     if die_at is not None:
         Path.rename = lambda *paths: os._exit(9) if next(renames) == die_at else rename(*paths)
-    with staged_folder(out, marker="done", overwrite=True) as folder, progress_folder(out) as progress:
+    with staged_folder(out, DONE, overwrite=True) as folder, progress_folder(out) as progress:
         (progress / "half").touch()
         for name in ("a", "done", "z"):
             (folder / name).write_text(text)
@@ -85,8 +88,9 @@ def test_a_kill_between_any_two_renames_loses_neither_the_earlier_result_nor_the
         if finish(start(write_three, out, "new", die_at)) == 0:
             break
         assert "done" not in visible(out) or visible(out) == before
-        check_replaceable(out, marker="done", overwrite=True)
+        check_replaceable(out, DONE, overwrite=True)
         assert visible(out) == before
         assert (out / PROGRESS / "half").exists()
     assert die_at >= 5
-    assert {path.name: path.read_text() for path in out.iterdir()} == dict.fromkeys(("a", "done", "z"), "new")
+    assert [path.name for path in out.glob(".*")] == [RECORD]
+    assert visible(out) == dict.fromkeys(("a", "done", "z"), "new")

@@ -99,8 +99,8 @@ def test_a_newer_format_is_refused(folder):
 def test_a_result_is_replaced_only_when_asked_and_never_by_a_failure(folder):
     with pytest.raises(EHRBertError, match="--overwrite"):
         prepare(omop_tables(), folder)
-    with pytest.raises(EHRBertError, match="no unit"):
-        prepare(frame("person_id,age,weight\n1,40,180"), folder, overwrite=True)
+    with pytest.raises(EHRBertError, match="either sex"):
+        prepare(frame("person_id,age,sex,sbp\n1,40,0,120"), folder, overwrite=True)
     assert_same(read(folder), read(omop_tables()))
 
 

@@ -6,11 +6,14 @@ import os
 import re
 import signal
 import sys
+from contextlib import suppress
 from typing import Any
 
 from ehrbert.errors import EHRBertError
+from ehrbert.signals import ENDINGS, last_message
 
-INTERRUPTED = 130
+SIGNALS = (signal.SIGINT, *ENDINGS)
+SIGNALLED = 128  # a shell adds the signal's number to this
 # By their words, since DuckDB, PyTorch and safetensors each raise a class of their own.
 SHORTAGES = {
     "no space left|disk quota exceeded": "the disk is full; free some space, or name an output on another disk",
@@ -26,19 +29,21 @@ def build_app() -> Any:
 
 def main() -> None:
     gc.disable()  # the libraries make a million objects that last, which each full collection would walk again
-    if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a background job
-        signal.signal(signal.SIGINT, _leave)
+    for number in SIGNALS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as it is in a background job, or under nohup
+            signal.signal(number, _leave)
     log = logging.getLogger("ehrbert")
     log.handlers = [_Terminal(sys.stdout)]
     log.setLevel(logging.INFO)
     try:
         build_app()(prog_name="ehrbert")
     except BaseException as error:
-        if _unwind.is_asked:  # libraries turn KeyboardInterrupt into errors of their own
-            print("interrupted", file=sys.stderr)
-            sys.exit(INTERRUPTED)
+        if _unwind.signal:  # libraries turn KeyboardInterrupt into errors of their own
+            with suppress(OSError):  # the terminal may be gone
+                print(last_message("interrupted", error), file=sys.stderr)
+            sys.exit(SIGNALLED + _unwind.signal)
         if message := _describe(error):
-            sys.exit(f"error: {message}")
+            sys.exit(last_message(f"error: {message}", error))
         raise
 
 
@@ -51,20 +56,22 @@ def _describe(error: BaseException) -> str | None:
     return " ".join(str(error).split()) if isinstance(error, EHRBertError | OSError) else None
 
 
-def _leave(*_: Any) -> None:
+def _leave(number: int, _: Any) -> None:
     """Until the work starts there is nothing to tidy, and an exception can crash a library that is half imported."""
-    os.write(sys.stderr.fileno(), b"interrupted\n")
-    os._exit(INTERRUPTED)
+    with suppress(OSError):
+        os.write(sys.stderr.fileno(), b"interrupted\n")
+    os._exit(SIGNALLED + number)
 
 
 class _Unwind:
-    """During the work, Ctrl-C raises as usual, so that half-written output is removed."""
+    """During the work, each signal raises as Ctrl-C does, so that half-written output is removed."""
 
-    is_asked = False
+    signal = 0
 
-    def __call__(self, *_: Any) -> None:
-        self.is_asked = True
-        raise KeyboardInterrupt
+    def __call__(self, number: int, _: Any) -> None:
+        is_repeat, self.signal = bool(self.signal), self.signal or number
+        if not is_repeat or number not in ENDINGS:  # a closing terminal sends two, which must not cut the tidying short
+            raise KeyboardInterrupt
 
 
 _unwind = _Unwind()
@@ -74,8 +81,9 @@ def _begin_work() -> None:
     if not gc.isenabled():
         gc.freeze()
         gc.enable()
-    if signal.getsignal(signal.SIGINT) is _leave:
-        signal.signal(signal.SIGINT, _unwind)
+    for number in SIGNALS:
+        if signal.getsignal(number) is _leave:
+            signal.signal(number, _unwind)
 
 
 class _Terminal(logging.StreamHandler):

@@ -31,13 +31,15 @@ Cohort = Annotated[
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of a model on the Hub.")]
 
-# The Python keyword: (its type, what follows the flag, help). A dict is given by repeating the flag in the singular.
+# The Python keyword: (its type, what follows the flag, help). A list or a dict is given by repeating the flag.
 READING = {
     "format": (str, "KIND", "omop, meds, fhir, synthea, long or wide. By default it is recognised."),
     "columns": (dict, "NAME=HEADER", "What a table's column holds, as in person_id=MRN or sbp=SYS."),
     "units": (dict, "TARGET=UNIT", "The unit of a target's values that state none, as in weight=lb."),
     "date_order": (str, "dmy|mdy", "How to read dates such as 01/02/2024."),
     "decimal": (str, ".|,", "The decimal mark, for numbers such as 1,234."),
+    "encoding": (str, "NAME", "The encoding of text files that are not UTF-8, as in windows-1252."),
+    "missing": (list, "[TARGET=]N,N", "More numbers that stand for a missing value, as in 999,888 or hdl=99."),
     "vocabulary": (str, "DIR", "An Athena folder, or the database's schema of vocabulary tables."),
     "schema": (str, "NAME", "The database schema that holds the OMOP tables."),
     "targets": (str, "FILE", "Your own catalogue of targets, in TOML."),
@@ -52,6 +54,7 @@ DESIGN = {
     "window_years": (float, "YEARS", "Length of the label window (1)."),
     "index_date": (str, "YYYY-MM-DD", "Cut every record at this date, not back from its last target reading."),
     "index_visit": (int, "N", "Cut each record at the person's visit of this number."),
+    "readings": (str, "routine|all", "all: also use the readings of inpatient and emergency visits."),
     "subsample": (int, "N", "Use only this many people, chosen by a hash of their ids."),
 }
 TRAINING = {
@@ -72,7 +75,7 @@ def with_options(panel: str, table: dict[str, tuple[Any, str, str]]) -> Callable
 
     def parameter(name: str, kind: Any, shape: str, text: str) -> inspect.Parameter:
         option = typer.Option(flag(name), metavar=shape, help=text, rich_help_panel=panel)
-        annotation = Annotated[list[str] | None, option] if kind is dict else Annotated[kind | None, option]
+        annotation = Annotated[list[str] | None, option] if kind in (dict, list) else Annotated[kind | None, option]
         return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def decorate(command: Command) -> Command:

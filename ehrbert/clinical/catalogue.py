@@ -5,36 +5,53 @@ import json
 import math
 import re
 import tomllib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ehrbert.errors import EHRBertError
 from ehrbert.model.spelling_ehrbert import spell_unit
+from ehrbert.model.targets_ehrbert import EVERY_MEASUREMENT
 
 DEFAULT_FILE = Path(__file__).with_name("targets.toml")
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """`targets` are forecast. `parts` (height, weight) are cleaned the same way, but only serve to derive a target."""
+    """`targets` are forecast. `parts` (height, weight) are cleaned the same way, but only serve to derive a target.
+
+    `missing` holds the user's codes for a missing value: by an entry's name, and under "*" for every measurement.
+    """
 
     targets: list[dict[str, Any]]
     parts: list[dict[str, Any]]
+    missing: dict[str, list[float]] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy({"targets": self.targets, "parts": self.parts})
+        return copy.deepcopy({"targets": self.targets, "parts": self.parts, "missing": self.missing})
+
+    def with_missing(self, codes: Mapping[str, list[float]]) -> "Catalogue":
+        """This catalogue with more codes for a missing value."""
+        names = [entry["name"] for entry in self.targets + self.parts]
+        if unknown := codes.keys() - {*names, EVERY_MEASUREMENT}:
+            raise EHRBertError(f"--missing {min(unknown)}: is not a target; the targets are {', '.join(names)}")
+        both = {name: sorted({*self.missing.get(name, ()), *codes.get(name, ())}) for name in {*self.missing, *codes}}
+        return replace(self, missing=dict(sorted(both.items())))
 
     @classmethod
     def from_dict(cls, content: dict[str, Any], *, name: str = "target catalogue") -> "Catalogue":
         """Check the entries and fill in what they leave out."""
         groups = {group: content.get(group, []) for group in ("targets", "parts")}
-        if unknown := sorted(set(content) - set(groups)):
+        if unknown := sorted(set(content) - {*groups, "missing"}):
             raise EHRBertError(f"{name}: unknown key {unknown[0]!r}; each target goes under [[targets]]")
         if not groups["targets"] or not all(_list_of(_is(dict))(entries) for entries in groups.values()):
             raise EHRBertError(f"{name}: needs at least one [[targets]] entry")
-        catalogue = cls(*([_complete(entry, name) for entry in entries] for entries in groups.values()))
+        missing = content.get("missing", {})
+        if not isinstance(missing, dict) or not all(map(_list_of(_number), missing.values())):
+            raise EHRBertError(f"{name}: missing goes under a [[targets]] entry, as a list of numbers")
+        targets, parts = ([_complete(entry, name) for entry in entries] for entries in groups.values())
+        catalogue = cls(targets, parts).with_missing(missing)
         entries = catalogue.targets + catalogue.parts
         for key in ("name", "code"):
             values = [entry[key] for entry in entries]
@@ -53,12 +70,14 @@ def load_catalogue(path: Path | None = None) -> Catalogue:
         content = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise EHRBertError(f"{path}: is not a readable TOML catalogue of targets ({error})") from None
+    except RecursionError:
+        raise EHRBertError(f"{path}: is nested too deeply to be a catalogue of targets") from None
     if content.pop("include_default", False):
         own = Catalogue.from_dict(content, name=str(path)).to_dict()
-        names = {entry["name"] for entries in own.values() for entry in entries}
-        content = {
-            group: [entry for entry in entries if entry["name"] not in names] + own[group]
-            for group, entries in load_catalogue().to_dict().items()
+        names, default = {entry["name"] for entry in own["targets"] + own["parts"]}, load_catalogue().to_dict()
+        content = own | {
+            group: [entry for entry in default[group] if entry["name"] not in names] + own[group]
+            for group in ("targets", "parts")
         }
     return Catalogue.from_dict(content, name=str(path))
 
@@ -102,7 +121,7 @@ def _conversion(value: Any) -> bool:
 def _pattern(value: Any) -> bool:
     try:
         return bool(re.compile(value))
-    except (re.error, TypeError):
+    except (re.error, TypeError, RecursionError, OverflowError):
         return False
 
 
@@ -133,6 +152,7 @@ KEYS: dict[str, tuple[Check, str]] = {
     "typical": (_interval, "[low, high]"),
     "units": (lambda value: _is(dict)(value) and all(map(_conversion, value.values())), "{ unit = factor }"),
     "scales": (_list_of(_text), "a list of units"),
+    "missing": (_list_of(_number), "a list of numbers"),
     "names": (_list_of(_text), "a list of names"),
     "resembles": (_pattern, "a regular expression"),
     "high_thresholds": (_list_of(_number), "a list of numbers"),
@@ -174,6 +194,7 @@ def _complete(given: dict[str, Any], file: str) -> dict[str, Any]:
         "label": label,
         "short": label,
         "typical": given["range"],
+        "missing": [],
         "names": [],
         "resembles": re.escape(label.lower()),
         "bands": [],

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ehrbert.errors import EHRBertError
+from ehrbert.model.records_ehrbert import READINGS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,7 +12,8 @@ class Design:
     """None means no limit. Visits and years are counted over the whole record; age is taken at the cut-off.
 
     The cut-off lies `gap_years + window_years` before a person's last target reading, unless `index_date` fixes it
-    for everyone or `index_visit` puts it at each person's visit of that number.
+    for everyone or `index_visit` puts it at each person's visit of that number. With `readings="routine"`, the
+    readings of inpatient and emergency visits are neither labels nor inputs.
     """
 
     min_age: float | None = None
@@ -23,6 +25,7 @@ class Design:
     window_years: float = 1
     index_date: str | None = None
     index_visit: int | None = None
+    readings: str = "routine"
 
     def __post_init__(self) -> None:
         if not (0 <= self.gap_years <= 100 and 0 < self.window_years <= 100):
@@ -31,9 +34,11 @@ class Design:
             raise EHRBertError("give an index date or an index visit, not both")
         if self.index_visit is not None and self.index_visit < 1:
             raise EHRBertError("the index visit counts from 1")
+        if self.readings not in READINGS:
+            raise EHRBertError(f"--readings {self.readings}: must be {' or '.join(READINGS)}")
 
 
-COHORTS = {"all": Design(), "paper": Design(max_age=40, min_visits=4, max_visits=50, min_years=7)}
+COHORTS = {"all": Design(), "paper": Design(max_age=40, min_visits=4, max_visits=50, min_years=7, readings="all")}
 
 
 def choose_design(cohort: str, options: dict[str, Any]) -> tuple[Design, dict[str, Any]]:

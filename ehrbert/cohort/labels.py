@@ -1,8 +1,8 @@
-"""A label is the mean of a target's readings over a window that starts some years after the cut-off."""
+"""A label is the mean of a target's daily means over a window that starts some years after the cut-off."""
 
 import numpy as np
 
-from ehrbert.model.records_ehrbert import YEAR, Records, Windows, expand, timeline_key
+from ehrbert.model.records_ehrbert import YEAR, Records, Windows, expand, run_starts, timeline_key
 
 
 def days(years: np.ndarray | float) -> np.ndarray:
@@ -27,12 +27,21 @@ class Labels:
         """[windows, targets], NaN where a target has no reading in the window."""
         labels = np.empty((len(windows), self.size))
         for rows, part, own in self.records.parts(windows):
-            events, target = self.readings(part)
-            keys = timeline_key(part.person[events], part.day[events])
+            keys, target, value = self._daily(part)
             edges = (timeline_key(own.person, own.cutoff + days(own.years + past)) for past in (0, self.window_years))
             window, row = expand(*(np.searchsorted(keys, edge, side="right") for edge in edges))
-            labels[rows] = self._means(window * self.size + target[row], part.value[events[row]], len(rows))
+            labels[rows] = self._means(window * self.size + target[row], value[row], len(rows))
         return labels
+
+    def _daily(self, part: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The timeline key, target and mean of each day's readings of a target, so that a day counts once."""
+        events, target = self.readings(part)
+        keys = timeline_key(part.person[events], part.day[events])
+        cell = np.cumsum(run_starts(keys)) * self.size + target
+        order = np.argsort(cell, kind="stable")
+        starts = np.flatnonzero(run_starts(cell[order]))
+        total = np.add.reduceat(part.value[events[order]], starts, dtype=np.float64)
+        return keys[order[starts]], target[order[starts]], total / np.diff(starts, append=len(order))
 
     def last_readings(self, windows: Windows) -> np.ndarray:
         """[windows, targets]: the mean of each target's last day with a reading by the cut-off, NaN without one."""

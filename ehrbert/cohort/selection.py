@@ -46,6 +46,10 @@ def select_cohort(
     """`everyone` counts the people of the source, with events or without; `name` is the source's, for messages."""
     labeller = Labels(records, [target["code"] for target in targets], design.window_years)
     last_reading = np.concatenate([part.last_day(labeller.readings(part)[0]) for part in records.split()])
+    if np.isnan(last_reading).all() and records.set_aside:
+        raise EHRBertError(
+            f"{name}: no target has a reading outside inpatient and emergency visits; to use those, say --readings all"
+        )
     if np.isnan(last_reading).all():
         names = ", ".join(target["name"] for target in targets)
         raise EHRBertError(

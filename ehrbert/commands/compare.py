@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,15 @@ from ehrbert.commands.resuming import read_once, training_folder
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.crossvalidation import cross_validate
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.output import progress_folder, scratch_folder, staged_folder
+from ehrbert.output import PRIVATE, left_behind, progress_folder, remove_if_empty, scratch_folder, staged_folder
+from ehrbert.ownership import RECORD, Result
 from ehrbert.readers import Source
 from ehrbert.study import fingerprint, open_study
 from ehrbert.training.presets import FORECAST, RECIPES, capped, split_list
 
 log = logging.getLogger("ehrbert")
-MARKER = "folds/study.txt"
+RESULT = Result("folds/study.txt")
+FOLD_FILE = re.compile(r"\w+-\d+-[0-9a-f]{12}\.npz")
 MODELS = dict.fromkeys(BASELINES, FORECAST) | RECIPES  # a baseline takes its inputs and vocabulary from the recipe
 
 
@@ -51,7 +54,7 @@ def compare(
         raise EHRBertError("--folds must be from 2 to 20")
     recipes = {name: capped(recipe, chosen.adjust(recipe)) for name, recipe in MODELS.items() if name in names}
     with (
-        staged_folder(out, marker=MARKER, overwrite=True) as folder,
+        staged_folder(out, RESULT, overwrite=overwrite, renew=True) as folder,
         scratch_folder(folder.parent) as workdir,
         progress_folder(out) as progress,
     ):
@@ -60,30 +63,42 @@ def compare(
         try:
             unfinished = training_folder(progress, study, folds, seed)
             fold, forecasts, curves = cross_validate(study, recipes, folds, seed, store, unfinished)
-        except EHRBertError:
-            if not any(store.glob("*.npz")) and not (out / "report.html").exists():
-                store.rename(workdir / "empty")
+            settings = {"folds": folds, "models": list(recipes), "cohort": cohort, "seed": seed, **options}
+            experiment = Experiment("compare", settings, study, np.arange(len(fold)), fold, forecasts, curves)
+            write_results(experiment, folder)
+        except BaseException as error:
+            if _finished_folds(store):
+                error.add_note(left_behind(store))
+            elif isinstance(error, EHRBertError) and RESULT.files(out) == {RECORD: None}:
+                (out / RESULT.marker).unlink()
+                remove_if_empty(store)
+                (out / RECORD).unlink()
             raise
-        settings = {"folds": folds, "models": list(recipes), "cohort": cohort, "seed": seed, **options}
-        experiment = Experiment("compare", settings, study, np.arange(len(fold)), fold, forecasts, curves)
-        write_results(experiment, folder)
     log_results(experiment)
-    log.info("Wrote %s", out)
+    log.info("Wrote %s. %s holds each person's forecasts, so that more models can be added later.", out, store)
     return experiment.metrics
 
 
 def _claim(out: Path, study: str, workdir: Path, overwrite: bool) -> Path:
     """The folder of finished folds, once it is certain that they belong to this study."""
-    marker, fresh = out / MARKER, workdir / MARKER
-    fresh.parent.mkdir()
-    fresh.write_text(study)
-    if not marker.exists():
-        fresh.parent.rename(marker.parent)
-    elif marker.read_text() != study:
-        if not overwrite:
-            cause = "holds a comparison of other data or settings"
-            raise EHRBertError(f"{out}: {cause}; name another folder or pass --overwrite")
-        for stale in (out / "metrics.csv", *marker.parent.glob("*.npz")):
-            stale.unlink(missing_ok=True)
-        fresh.replace(marker)
+    marker, fresh, own = out / RESULT.marker, workdir / "claim", RESULT.files(out)
+    fresh.mkdir()
+    if own is None:  # from here on the folder is a comparison's, though it holds no result yet
+        RESULT.seal(fresh)
+        (fresh / RECORD).rename(out / RECORD)
+    marker.parent.mkdir(PRIVATE, exist_ok=True)
+    if marker.exists() and marker.read_text() == study:
+        return marker.parent
+    if marker.exists() and not overwrite:
+        cause = "holds a comparison of other data or settings"
+        raise EHRBertError(f"{out}: {cause}; name another folder or pass --overwrite")
+    for stale in (*(out / name for name in own or () if name == "metrics.csv"), *_finished_folds(marker.parent)):
+        stale.unlink()
+    (fresh / marker.name).touch(0o600)
+    (fresh / marker.name).write_text(study)
+    (fresh / marker.name).replace(marker)
     return marker.parent
+
+
+def _finished_folds(store: Path) -> list[Path]:
+    return [path for path in store.iterdir() if FOLD_FILE.fullmatch(path.name)]

@@ -11,22 +11,23 @@ from ehrbert.commands.predict import predict
 from ehrbert.commands.simulate import simulate
 from ehrbert.commands.train import train
 from ehrbert.output import progress_folder, staged_folder
+from ehrbert.ownership import Result
 from ehrbert.simulation.truth import VALUES_FILE
 
 log = logging.getLogger("ehrbert")
 PATIENTS = 4000
-MARKER = f"synthetic/{VALUES_FILE}"
+RESULT = Result(f"synthetic/{VALUES_FILE}")
 SYNTHETIC = "The demo's data is synthetic: these people are simulated, and its model is of no use for real ones."
 
 
 def demo(out: str | os.PathLike[str] = "ehrbert-demo", *, patients: int = PATIENTS, seed: int = 0) -> pd.DataFrame:
     """Write an export, a model, its results and forecasts to the folder `out`, and return the held-out metrics.
 
-    An earlier demo in that folder is replaced: it can always be made again.
+    An earlier demo in that folder is replaced, unless its files were changed: it can always be made again.
     """
     out = Path(out).expanduser()
     log.info(SYNTHETIC)
-    with staged_folder(out, marker=MARKER, overwrite=True) as folder, progress_folder(out) as progress:
+    with staged_folder(out, RESULT, renew=True) as folder, progress_folder(out) as progress:
         kept = progress / f"demo-{patients}-{seed}"
         export, run = kept / "synthetic", kept / "run"
 

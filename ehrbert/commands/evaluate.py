@@ -18,9 +18,11 @@ from ehrbert.commands.results import log_results, write_results
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation import site
 from ehrbert.evaluation.experiment import Experiment
+from ehrbert.evaluation.overlap import find_overlap, with_people
 from ehrbert.model.forecasting_ehrbert import Forecasts, covers
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import scratch_folder, staged_folder
+from ehrbert.ownership import Result
 from ehrbert.readers import Source
 from ehrbert.spreadsheet import write_csv
 from ehrbert.study import Study, open_study
@@ -29,7 +31,7 @@ from ehrbert.training.presets import FORECAST
 from ehrbert.training.vocabulary import MIN_LABELS
 
 log = logging.getLogger("ehrbert")
-MARKER = "shifts.csv"
+RESULT = Result("shifts.csv")
 FOLDS = 5
 CURVES = ["model", "fold", "stage", "epoch", "step", "training_loss", "tuning_loss"]
 RECALIBRATION = ["target", "n", "shift", "slope", "rmse_before", "rmse_after", "coverage_before", "coverage_after"]
@@ -49,25 +51,29 @@ def evaluate(
 ) -> pd.DataFrame:
     """Score `model` on `source` beside the simple baselines, write the results to `out`, and return the metrics.
 
-    Everyone in the cohort is scored, unless the model was fitted to this source or, with `recalibrate`, is about to
-    be: then the held-out fifth is. The recalibrated copy is saved as `out/model`.
+    Everyone in the cohort is scored, unless the model was fitted to people of this source or, with `recalibrate`, is
+    about to be: then the held-out fifth is. A source that holds many of the model's people under other ids is refused.
+    The recalibrated copy is saved as `out/model`.
     """
     if refused := options.keys() & {"targets", *TRAINING_OPTIONS}:
         raise EHRBertError(f"--{min(refused).replace('_', '-')}: is settled in training, and evaluate trains nothing")
     out, (network, processor) = Path(out).expanduser(), load_checkpoint(model, revision=revision)
-    chosen = sort_options(cohort, processor.windows | options)
+    readings = {} if cohort == "paper" else {"readings": processor.readings}
+    chosen = sort_options(cohort, processor.windows | readings | options)
     try:
         covered = covers(processor, chosen.design.gap_years)
     except ValueError as error:
         raise EHRBertError(f"{model}: {error}") from None
     if recalibrate and chosen.design.window_years != processor.windows["window_years"]:
         raise EHRBertError("--window-years: recalibration keeps the model's label window; `train --init` changes it")
-    if not recalibrate and overwrite and (out / MARKER).exists() and (out / "model").exists():
+    if recalibrate and chosen.design.readings != processor.readings:
+        raise EHRBertError(f"--readings: recalibration keeps the model's rule, so say --readings {processor.readings}")
+    if not recalibrate and overwrite and (out / RESULT.marker).exists() and (out / "model").exists():
         raise EHRBertError(
             f"{out}: holds a recalibrated model that new results would not describe; name another folder"
         )
     settings = {"model": model, "revision": revision, "recalibrate": recalibrate, "cohort": cohort, "seed": seed}
-    with staged_folder(out, marker=MARKER, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
+    with staged_folder(out, RESULT, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
         data = read_aloud(source, workdir, chosen.reading | {"targets": Catalogue.from_dict(processor.catalogue)})
         study = open_study(data, chosen.design, chosen.subsample)
         targets = [name for name, known in zip(processor.target_names, covered, strict=True) if known]
@@ -88,15 +94,18 @@ def score_site(
     model: Any, processor: EHRBertProcessor, study: Study, targets: list[str], settings: dict[str, Any]
 ) -> Experiment:
     """With `recalibrate` among the settings, the model and the processor are left recalibrated."""
-    cohort, digest = study.cohort, site.source_digest(study.data)
-    is_own = digest in (model.config.fitted_on or ())
-    if is_own:
-        log.info("The model was fitted to this source, so only the people who were held out are scored.")
+    cohort, overlap = study.cohort, find_overlap(model.config, study)
+    if (is_own := overlap.is_own) and overlap.is_checked:
+        log.info("The model was fitted to people of this source, so only those who were held out are scored.")
+    elif is_own:
+        log.info("The model was fitted to this source, so only the fifth that `train` sets aside is scored.")
+    if not overlap.is_checked:
+        log.warning("The model does not record all whom it was fitted to. If some are scored here, it looks too good.")
     held_out_only = is_own or settings["recalibrate"]
     fold = np.where(study.split == HELD_OUT, 0, -1) if held_out_only else assign_folds(study.person_ids, FOLDS)
     rows, wanted = np.flatnonzero(fold[cohort.windows.person] >= 0), np.isin(cohort.target_names, targets)
     if np.isnan(cohort.labels[rows][:, wanted]).all():
-        who = "held-out person" if held_out_only else "person"
+        who = "person of the scored fifth" if held_out_only else "person"
         raise EHRBertError(f"{study.data.name}: no {who} has a label for the model's targets ({', '.join(targets)})")
 
     def forecast() -> Forecasts:
@@ -114,7 +123,7 @@ def score_site(
                 "besides those who are scored"
             )
         processor.calibration |= changed
-        model.config.fitted_on = sorted({digest, *(model.config.fitted_on or ())})
+        model.config.update(with_people(model.config, study))
         forecasts["recalibrated"] = forecast()
     for name, mean in site_baselines(study, fold, rows, settings["seed"]).items():
         forecasts[name] = Forecasts(np.where(wanted, mean, np.nan))
@@ -122,6 +131,7 @@ def score_site(
     experiment = Experiment(
         "evaluate", settings, study, rows, fold[cohort.windows.person[rows]], forecasts, pd.DataFrame(columns=CURVES)
     )
+    experiment.overlap, experiment.config = overlap, model.config
     experiment.site["unknown"] = site.unknown_codes(processor, study, cohort.windows)
     experiment.site["shifts"] = site.measurement_shifts(processor, study, cohort.windows)
     if changed:

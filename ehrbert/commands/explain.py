@@ -15,7 +15,7 @@ from ehrbert.evaluation.explanation import explain_person
 from ehrbert.evaluation.provenance import is_simulated
 from ehrbert.output import staged_file
 from ehrbert.readers import Source
-from ehrbert.report.person import event_text, person_page
+from ehrbert.report.person import event_text, is_person_page, person_page
 
 log = logging.getLogger("ehrbert")
 
@@ -39,7 +39,7 @@ def explain(
     path = None if out is None else Path(out).expanduser()
     if path and path.suffix.lower() not in (".html", ".htm"):
         raise EHRBertError(f"{path}: the explanation is a web page, so its name must end in .html")
-    with staged_file(path, overwrite=overwrite) if path else nullcontext() as staged:
+    with staged_file(path, overwrite=overwrite, is_earlier=is_person_page) if path else nullcontext() as staged:
         forecaster, data = open_inputs(model, source, staged and staged.parent, as_of, years, revision, options)
         found = explain_person(forecaster, data, str(person).strip())
         found.attributions.insert(4, "event", list(map(event_text, found.attributions.itertuples())))

@@ -29,6 +29,7 @@ from ehrbert.spreadsheet import csv_bytes
 
 log = logging.getLogger("ehrbert")
 PEOPLE_AT_ONCE = 10_000  # whose rows are laid out and written
+COLUMNS = ("person_id", "as_of", "age", "target", "years", "forecast", "lower", "upper", "unit", "note")
 
 
 def predict(
@@ -80,6 +81,15 @@ class Predictions:
         return forecasts, notes
 
 
+def _holds_forecasts(path: Path) -> bool:
+    """Whether a file has the columns that `predict` writes, and no others."""
+    try:
+        names = pq.read_schema(path).names if path.suffix.lower() == ".parquet" else list(pd.read_csv(path, nrows=0))
+    except ValueError:
+        return False
+    return tuple(name for name in names if not name.startswith(("p_ge_", "p_lt_"))) == COLUMNS
+
+
 def _to_arrow(table: pd.DataFrame) -> pa.Table:
     return pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
 
@@ -97,7 +107,7 @@ def forecast_source(
 ) -> Predictions:
     """`predict`, short of holding the whole table."""
     path = None if out is None else Path(out).expanduser()
-    with staged_file(path, overwrite=overwrite) if path else nullcontext() as staged:
+    with staged_file(path, overwrite=overwrite, is_earlier=_holds_forecasts) if path else nullcontext() as staged:
         found = _forecast(*open_inputs(model, source, staged and staged.parent, as_of, years, revision, options))
         if not staged:
             return found
@@ -137,7 +147,7 @@ def open_inputs(
 def _forecast(forecaster: Forecaster, data: Prepared) -> Predictions:
     def look_ahead(number: int) -> tuple[Outlook, dict[str, int]]:
         events = data.shard(number, coded=True) if data.parts else SCHEMA.empty_table()
-        return forecaster.outlook(Records.from_events(events))
+        return forecaster.outlook(Records.from_events(events, forecaster.processor.readings))
 
     if forecaster.model.device.type != "cpu":
         forecaster.device_lock = threading.Lock()

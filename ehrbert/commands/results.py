@@ -21,7 +21,7 @@ def write_results(experiment: Experiment, folder: Path) -> None:
     }
     if experiment.command == "compare":
         tables["folds"] = experiment.folds
-    for name, table in (tables | {"audit": experiment.study.data.audit}).items():
+    for name, table in (tables | {"audit": experiment.study.audit}).items():
         write_csv(table, folder / f"{name}.csv")
     checkpoint = folder / "model" if (folder / "model").is_dir() else None
     findings = gather_findings(experiment, checkpoint)
@@ -31,7 +31,7 @@ def write_results(experiment: Experiment, folder: Path) -> None:
 
 
 def log_results(experiment: Experiment) -> None:
+    targets, paper_layout = experiment.study.cohort.targets, experiment.command == "compare"
     log.info(
-        "%s",
-        scores_table(experiment.metrics, experiment.study.cohort.targets, paper_layout=experiment.command == "compare"),
+        "%s", scores_table(experiment.metrics, targets, paper_layout=paper_layout, held_out=experiment.is_held_out)
     )

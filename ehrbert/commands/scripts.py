@@ -1,6 +1,7 @@
 """What the example scripts share: their options, one preparation for all ranks, and a whole checkpoint at the end."""
 
 import logging
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -19,8 +20,11 @@ from ehrbert.commands.results import log_results
 from ehrbert.commands.simulate import simulate
 from ehrbert.commands.train import Plan, plan_training
 from ehrbert.errors import EHRBertError
-from ehrbert.model.saving_ehrbert import CARD, CONFIG, CheckpointError
-from ehrbert.output import PROGRESS, check_free, move_in, progress_folder, remove_if_empty, scratch_folder
+from ehrbert.evaluation.provenance import base_name, model_name
+from ehrbert.model.saving_ehrbert import CARD, CONFIG, WEIGHTS, CheckpointError
+from ehrbert.output import PRIVATE, PROGRESS, check_free, move_in, progress_folder, remove_if_empty, scratch_folder
+from ehrbert.ownership import RECORD, Result, is_changed, not_ours
+from ehrbert.signals import last_message
 from ehrbert.study import Study, fingerprint
 from ehrbert.training.arguments import stage_arguments
 from ehrbert.training.fitting import Fitted, loss_curves
@@ -31,6 +35,17 @@ from ehrbert.training.trainer import EHRBertTrainer
 log = logging.getLogger("ehrbert")
 SIMULATED_PEOPLE = 1000
 WORK = "_work"  # for patient data; not even the stock `Trainer` pushes a name that starts with an underscore
+RESULT = Result(CONFIG)
+# Secrets, places on this machine or the Hub, and what has no bearing on the result.
+NOT_SHOWN = (
+    "--hub_token",
+    "--hub_model_id",
+    "--push_to_hub",
+    "--output_dir",
+    "--logging_dir",
+    "--overwrite",
+    "--local_rank",
+)
 OF_ONE_PROCESS = ("local_rank", "logging_dir", "hub_token")
 
 
@@ -90,13 +105,16 @@ class Script:
                 self.plan.save(model, self.task.processor, new / "model")
             else:
                 self.task.calibrate(model)
+                ranks = trainer.args.world_size  # each takes a batch in a step, so their number changes the result
+                launch = ["--multi_gpu", "--num_processes", str(ranks)] if ranks > 1 else ["--num_processes", "1"]
+                self.plan.script = ["accelerate", "launch", *launch, *(self.plan.script or ())]
                 fitted = Fitted(model, self.task.processor, loss_curves(trainer.state.log_history, "fine-tuning"))
                 log_results(self.plan.write(self.study, fitted, new))
             model.card = (new / "model" / CARD).read_text(encoding="utf-8")
             for path in list((new / "model").iterdir()):
                 path.rename(new / path.name)
             (new / "model").rmdir()
-            move_in(work, last=CONFIG)
+            move_in(work, RESULT)
         log.info("Wrote %s", self.out)
         if trainer.args.push_to_hub:
             log.info("Pushed it to %s, as commit %s", trainer.hub_model_id, trainer.push_to_hub().oid)
@@ -109,7 +127,7 @@ def open_script(name: str) -> Iterator[Script]:
     parser.set_defaults(seed=0, num_train_epochs=None, use_cpu=not torch.cuda.is_available())
     given = parser.parse_args()
     state = PartialState(cpu=given.use_cpu, timeout=timedelta(seconds=given.ddp_timeout))
-    # Like the demo's, the default folder of a run on simulated people is always replaced.
+    # Like the demo's, the default folder of a run on simulated people is replaced unasked.
     is_demo = given.data is None and given.output_dir is None
     out = Path(given.output_dir or f"ehrbert-{name}{'-simulated' if is_demo else ''}").expanduser()
     plan, study, shared, held = None, None, list[Any]([None]), ExitStack()
@@ -120,7 +138,7 @@ def open_script(name: str) -> Iterator[Script]:
                 log.setLevel(logging.INFO)
                 log.info("Training on %s, with a world size of %d", state.device.type, state.num_processes)
                 try:
-                    plan, study, task = _prepare(given, out, held, overwrite=given.overwrite or is_demo)
+                    plan, study, task = _prepare(name, parser, out, held, renew=is_demo)
                     shared[0] = task, plan.training_folder(out / PROGRESS, study, name, asdict(plan.recipe))
                 except (EHRBertError, OSError) as error:  # the other ranks are waiting, and must stop too
                     shared[0] = EHRBertError(str(error))
@@ -128,26 +146,62 @@ def open_script(name: str) -> Iterator[Script]:
             if isinstance(sent, EHRBertError):
                 raise sent
             yield Script(parser, out, sent[0], plan, study, sent[1])
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as error:
+        print(last_message("interrupted", error), file=sys.stderr)
         sys.exit(130)
     except (EHRBertError, CheckpointError, OSError) as error:
-        sys.exit(f"error: {' '.join(str(error).split())}")
+        sys.exit(last_message(f"error: {' '.join(str(error).split())}", error))
     finally:
         state.destroy_process_group()
         if state.num_processes > 1:  # a gloo thread that frees its last tensors while Python exits aborts the process
             time.sleep(1)
 
 
-def _prepare(given: Any, out: Path, held: ExitStack, *, overwrite: bool) -> tuple[Plan, Study, Task]:
+def _arguments_given(parser: HfArgumentParser) -> list[str]:
+    """The command line's options by their full names, with no secret or local path, and with files of them read."""
+    words = sys.argv[1:]
+    if (file := Path(sys.argv[0]).with_suffix(".args")).exists():  # which `HfArgumentParser` reads too
+        words = file.read_text().split() + words
+    flags = [
+        flag for flag in parser.format_usage().replace("[", " ").replace("]", " ").split() if flag.startswith("--")
+    ]
+    shown, flag = [], ""
+    for word in words:
+        if word.startswith("--"):
+            name, _, word = word.partition("=")
+            name = name.replace("-", "_").replace("__", "--", 1)
+            flag = name if name in flags else next((full for full in flags if full.startswith(name)), name)
+            shown += [flag] * (flag not in NOT_SHOWN)
+        if word and flag not in NOT_SHOWN:
+            shown.append(
+                model_name(word)
+                if flag == "--model_name_or_path"
+                else base_name(word)
+                if flag == "--data" or re.search(r"^~?/|://|^\.\.?/", word)
+                else word
+            )
+    return [*shown, "--output_dir", "DIR"]
+
+
+def _prepare(
+    name: str, parser: HfArgumentParser, out: Path, held: ExitStack, *, renew: bool
+) -> tuple[Plan, Study, Task]:
     """`held` keeps other runs out of the folder until the script ends."""
+    given = parser.parse_args()
     held.enter_context(scratch_folder(out))
     check_free(out)
     held.enter_context(progress_folder(out))
-    held.callback(remove_if_empty, out / WORK)  # a killed run may have made it
+    (out / WORK).mkdir(PRIVATE, exist_ok=True)  # a killed run may have made it
+    held.callback(remove_if_empty, out / WORK)
     workdir = held.enter_context(scratch_folder(out / WORK))
-    if not overwrite and (taken := [name for name in (CONFIG, CARD, "metrics.csv") if (out / name).exists()]):
+    own = RESULT.files(out) or {}
+    for file in (CONFIG, WEIGHTS, CARD, "metrics.csv", "report.html", RECORD):  # now, and not only after training
+        if file not in own and (out / file).exists():
+            raise not_ours(out / file)
+    if not given.overwrite and (taken := [file for file in own if not renew or is_changed(out, file, own)]):
         raise EHRBertError(f"{out}: already holds {taken[0]}; name another --output_dir or pass --overwrite")
     plan = plan_training(given.preset, given.cohort, given.model_name_or_path, given.model_revision, given.seed, {})
+    plan.script = [f"examples/run_{name}.py", *_arguments_given(parser)]
     source = given.data
     if source is None:
         log.info("No --data was given, so these people are simulated, and the model is of no use for real ones.")

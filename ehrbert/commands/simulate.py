@@ -7,6 +7,7 @@ import pandas as pd
 
 from ehrbert.errors import EHRBertError
 from ehrbert.output import staged_folder
+from ehrbert.ownership import Result
 from ehrbert.simulation.export import write_export
 from ehrbert.simulation.truth import VALUES_FILE
 
@@ -23,8 +24,7 @@ def simulate(out: str | Path, *, patients: int, seed: int = 0, overwrite: bool =
         raise EHRBertError(f"patients: must be a whole number from 1 to {MOST_PATIENTS:,}, not {patients!r}")
     if not isinstance(seed, Integral) or seed < 0:
         raise EHRBertError(f"seed: must be a whole number, 0 or more, not {seed!r}")
-    # The marker is a file that no real export has, so `overwrite` can never replace real records.
-    with staged_folder(Path(out), marker=VALUES_FILE, overwrite=overwrite) as folder:
+    with staged_folder(Path(out), Result(VALUES_FILE), overwrite=overwrite) as folder:
         rows = write_export(folder, patients=patients, seed=seed)
     files = sorted(rows, key=lambda file: "/" in file)
     return pd.DataFrame(

@@ -3,7 +3,7 @@
 import gc
 import logging
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,11 @@ from ehrbert.commands.results import log_results, write_results
 from ehrbert.commands.resuming import read_once, training_folder
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.evaluation.site import source_digest
+from ehrbert.evaluation.overlap import Overlap, find_overlap, with_people
 from ehrbert.model.forecasting_ehrbert import Forecasts
 from ehrbert.model.saving_ehrbert import digest
 from ehrbert.output import progress_folder, scratch_folder, staged_folder
+from ehrbert.ownership import Result
 from ehrbert.readers import Source
 from ehrbert.study import Study, open_study
 from ehrbert.training.fitting import Fitted, fit, forecast_cohort
@@ -32,7 +33,7 @@ from ehrbert.training.task import Task, build_task
 from ehrbert.training.transfer import Start
 
 log = logging.getLogger("ehrbert")
-MARKER = "model/config.json"
+RESULT = Result("model/config.json")
 
 
 def train(
@@ -56,7 +57,7 @@ def train(
     if init is not None and options.get("pretraining_epochs") is None:  # it would pull the encoder away from its head
         plan.recipe = replace(plan.recipe, pretraining=None)
     with (
-        staged_folder(out, marker=MARKER, overwrite=overwrite) as folder,
+        staged_folder(out, RESULT, overwrite=overwrite) as folder,
         scratch_folder(folder.parent) as workdir,
         progress_folder(out) as progress,
     ):
@@ -78,15 +79,17 @@ class Plan:
     options: Options
     start: Start | None
     settings: dict[str, Any]
-    fitted_on: list[str] | None = None  # known once the data is read
+    script: list[str] | None = None  # the command line of an example script
+    people: dict[str, Any] = field(default_factory=dict)  # like the next, known once the data is read
+    overlap: Overlap | None = None
 
     def prepare(self, source: Source, workdir: Path, progress: Path) -> tuple[Study, Task]:
         reading = self.options.reading
         if self.start is not None and not was_prepared(source):
             reading = {"targets": Catalogue.from_dict(self.start.processor.catalogue)} | reading
         study = open_study(read_once(source, workdir, progress, reading), self.options.design, self.options.subsample)
-        earlier = (self.start and self.start.model.config.fitted_on) or []
-        self.fitted_on = sorted({*earlier, source_digest(study.data)})
+        config = self.start.model.config if self.start else None
+        self.overlap, self.people = find_overlap(config, study) if config else None, with_people(config, study)
         return study, build_task(study, study.split, self.recipe, self.settings["seed"], start=self.start)
 
     def training_folder(self, progress: Path, study: Study, *more: Any) -> Path:
@@ -94,11 +97,12 @@ class Plan:
         return training_folder(progress, study, self.settings["seed"], start, *more)
 
     def save(self, model: Any, processor: Any, folder: Path) -> None:
-        model.config.fitted_on = self.fitted_on
+        model.config.update(self.people)
         save_checkpoint(model, processor, folder)
 
     def write(self, study: Study, fitted: Fitted, folder: Path) -> Experiment:
         experiment = score_held_out(study, fitted, self.recipe, self.settings)
+        experiment.overlap, experiment.script = self.overlap, self.script
         self.save(fitted.model, fitted.processor, folder / "model")
         write_results(experiment, folder)
         return experiment
@@ -131,5 +135,5 @@ def score_held_out(study: Study, fitted: Fitted, recipe: Recipe, settings: dict[
         study, study.split != HELD_OUT, rows, list(BASELINES), recipe, settings["seed"]
     ).items():
         forecasts[baseline] = Forecasts(np.where(np.isnan(forecasts[name].mean), np.nan, mean))
-    curves = fitted.curves.assign(model=name, fold=0)
-    return Experiment("train", settings, study, rows, np.zeros(len(rows), dtype=int), forecasts, curves)
+    curves, fold = fitted.curves.assign(model=name, fold=0), np.zeros(len(rows), dtype=int)
+    return Experiment("train", settings, study, rows, fold, forecasts, curves, config=fitted.model.config)

@@ -9,7 +9,9 @@ import pandas as pd
 
 from ehrbert.baselines.tabular import BASELINES
 from ehrbert.evaluation.metrics import bootstrap_rmse, regression_scores, threshold_scores
+from ehrbert.evaluation.overlap import Overlap
 from ehrbert.model.forecasting_ehrbert import Forecasts, thresholds_of
+from ehrbert.model.records_ehrbert import ADULT_AGE
 from ehrbert.study import Study
 
 LEADING_COLUMNS = ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
@@ -25,6 +27,16 @@ class Experiment:
     forecasts: dict[str, Forecasts]  # by model; [rows, the cohort's targets], NaN for a target that it did not learn
     curves: pd.DataFrame  # model, fold, stage, epoch, step, training_loss, tuning_loss
     site: dict[str, pd.DataFrame] = field(default_factory=dict)  # from `evaluate`: unknown, shifts, recalibration
+    overlap: Overlap | None = None  # with the people of a saved model, where one was scored or started from
+    script: list[str] | None = None  # the command line of the example script that made it
+    config: Any = None  # of the one model that was trained or scored
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether the scored people are known to have been held out from all fitting."""
+        if self.overlap is None:
+            return True
+        return self.overlap.is_checked and (self.overlap.is_own or self.command == "train")
 
     @cached_property
     def labels(self) -> np.ndarray:
@@ -88,6 +100,12 @@ class Experiment:
         spread = self.folds.groupby(["model", "target"])[["rmse", "mae", "r2", "minmax_rmse"]].std().add_suffix("_sd")
         return _in_order(rows).join(spread, on=["model", "target"])
 
+    @cached_property
+    def adults(self) -> np.ndarray:
+        """Marks the scored people to whom the thresholds apply."""
+        cohort = self.study.cohort
+        return cohort.records.age(cohort.windows[self.rows]) >= ADULT_AGE
+
     def normal_today(self, target: int) -> np.ndarray:
         """Marks the scored people whose last reading by the cut-off was beyond none of the target's thresholds."""
         last = self.study.cohort.last_readings[self.rows, target]
@@ -96,10 +114,11 @@ class Experiment:
 
     @cached_property
     def thresholds(self) -> pd.DataFrame:
-        """Scores of each threshold's probability, among everyone and among people who are normal today."""
+        """Scores of each threshold's probability, among all adults and among those who are normal today."""
         rows = []
         for target, (entry, label) in enumerate(zip(self.study.cohort.targets, self.labels.T, strict=True)):
-            groups = {"everyone": ~np.isnan(label), "normal today": ~np.isnan(label) & self.normal_today(target)}
+            observed = ~np.isnan(label) & self.adults
+            groups = {"everyone": observed, "normal today": observed & self.normal_today(target)}
             for model in self.models_of(target):
                 probabilities = self.forecasts[model].probabilities or {}
                 for threshold in thresholds_of(entry):

@@ -41,7 +41,7 @@ class Explanation:
 
 def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Explanation:
     model, processor, years, dated = forecaster.model, forecaster.processor, forecaster.ahead, data.dated
-    person, records = _find(data, person_id)
+    person, records = _find(data, person_id, processor.readings)
     asked, counts = forecaster(records, person)
     if asked["forecast"].isna().all():
         raise EHRBertError(f"{data.name}: this person has no forecast: {asked['note'].iloc[0]}")
@@ -77,7 +77,7 @@ def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Ex
     history = {"target": target_names[target], "time": time(records.day[seen]), "value": records.value[seen]}
     return Explanation(
         targets=targets,
-        sex=records.sex[0],
+        sex=records.demographic("sex", window)[0],
         dated=dated,
         now=float(time(window.cutoff[0])),
         years=years,
@@ -89,13 +89,13 @@ def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Ex
     )
 
 
-def _find(data: Prepared, person_id: str) -> tuple[pd.DataFrame, Records]:
+def _find(data: Prepared, person_id: str, readings: str) -> tuple[pd.DataFrame, Records]:
     person = data.people[data.people["person_id"] == person_id]
     if person.empty:
         raise EHRBertError(f"{data.name}: --person: nobody has this id; write it as it stands in the source")
     for number, shard in enumerate(data.shards(columns=["subject_id"])):
         if (own := shard["subject_id"].to_numpy() == person["subject_id"].item()).any():
-            return person, Records.from_events(data.shard(number, coded=True).filter(own))
+            return person, Records.from_events(data.shard(number, coded=True).filter(own), readings)
     return person, Records.from_events(SCHEMA.empty_table())
 
 

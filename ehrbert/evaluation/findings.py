@@ -14,11 +14,13 @@ from ehrbert.evaluation import people as described
 from ehrbert.evaluation import provenance
 from ehrbert.evaluation.disclosure import SMALLEST, round_count, rounded_share, share_floor, true_share
 from ehrbert.evaluation.experiment import Experiment
+from ehrbert.evaluation.overlap import Overlap
 from ehrbert.evaluation.reliability import calibration_points, calibration_scores, threshold_tables
 from ehrbert.evaluation.subgroups import subgroup_scores
 
 SCORES = ["model", "target", "n", "rmse", "rmse_low", "rmse_high", "rmse_sd", "mae", "r2", "interval_width"]
 SCORES += ["best_baseline", "ratio", "difference", "difference_low", "difference_high"]
+SHAPE = ("head", "head_members", "num_hidden_layers", "hidden_size", "max_tokens")
 CALIBRATION = ["bias", "bias_margin", "slope", "slope_margin", "coverage", "coverage_floor"]
 
 
@@ -42,7 +44,10 @@ class Findings:
     featured: list[str]  # the models that the pages are about; the last is the one that was saved
     checkpoint: dict[str, Any] | None
     scored: int
-    held_out_only: bool  # or the whole cohort was scored
+    scored_all: bool  # of the cohort
+    is_held_out: bool  # whether the scored people are known to have been held out from all fitting
+    overlap: Overlap | None
+    network: dict[str, Any] | None  # the shape of the one model that was trained or scored
     flow: pd.DataFrame
     audit: pd.DataFrame
     target_audit: pd.DataFrame
@@ -91,9 +96,12 @@ def gather_findings(experiment: Experiment, checkpoint: Path | None = None) -> F
         featured=featured,
         checkpoint=_checkpoint(checkpoint) if checkpoint else None,
         scored=int(round_count(len(experiment.rows))),
-        held_out_only=len(experiment.rows) < len(cohort.windows),
+        scored_all=len(experiment.rows) == len(cohort.windows),
+        is_held_out=experiment.is_held_out,
+        overlap=experiment.overlap,
+        network=experiment.config and {name: getattr(experiment.config, name) for name in SHAPE},
         flow=_rounded(cohort.flow, "people", "excluded"),
-        audit=_rounded(data.audit, "rows"),
+        audit=_rounded(study.audit, "rows"),
         target_audit=_rounded(target_audit, "rows"),
         table_one=described.table_one(experiment, people),
         labels=described.label_table(experiment, people),
@@ -146,19 +154,13 @@ def _featured(models: list[str], ranking: pd.DataFrame) -> list[str]:
 
 
 def _checkpoint(folder: Path) -> dict[str, Any]:
-    config, processor = (
-        json.loads((folder / name).read_text(encoding="utf-8")) for name in ("config.json", "processor_config.json")
-    )
+    processor = json.loads((folder / "processor_config.json").read_text(encoding="utf-8"))
     kinds = [entry["kind"] for entry in processor["codes"]]
     codes = [entry["code"] for entry in processor["measurements"]]
     codes += [code for entry in processor["codes"] for code in entry["members"]]
     return {
-        "layers": config["num_hidden_layers"],
-        "width": config["hidden_size"],
-        "max_tokens": processor["max_tokens"],
         "ages": processor["ages"],
         "without": processor["without"],
-        "summaries": processor.get("summaries") is not None,
         "categories": {name: values for name, values in processor["categories"].items() if values},
         "inputs": {
             "measurements": len(processor["measurements"]),

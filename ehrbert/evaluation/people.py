@@ -58,7 +58,7 @@ def table_one(experiment: Experiment, people: pd.DataFrame) -> pd.DataFrame:
     cohort = experiment.study.cohort
     last = pd.DataFrame(cohort.last_readings, cohort.windows.person).reindex(people.index)
     inside, scored = (people.index.isin(cohort.windows.person[rows]) for rows in (slice(None), experiment.rows))
-    if experiment.command == "train":
+    if experiment.command == "train" and experiment.is_held_out:
         columns = {"Training and tuning": inside & ~scored, "Held out": scored}
     else:
         columns = {"Scored": scored, "Used for fitting": inside & ~scored}

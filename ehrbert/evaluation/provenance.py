@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ehrbert.evaluation.experiment import Experiment
+from ehrbert.model.targets_ehrbert import EVERY_MEASUREMENT
 from ehrbert.prepared import Prepared
+from ehrbert.readers.options import missing_codes
 from ehrbert.simulation.catalogue import LOCAL_VOCABULARY
 
 LIBRARIES = ("ehrbert", "torch", "transformers", "accelerate", "numpy", "pandas", "scikit-learn", "duckdb")
@@ -30,10 +32,12 @@ def base_name(place: Any) -> str:
 
 
 def command_line(experiment: Experiment) -> str:
+    if experiment.script:
+        return shlex.join(experiment.script)
     settings = dict(experiment.settings)
     words = ["ehrbert", experiment.command]
     if experiment.command == "evaluate":
-        words.append(_model_name(settings.pop("model", "MODEL")))
+        words.append(model_name(settings.pop("model", "MODEL")))
     words += [base_name(experiment.study.data.name), "--out", "DIR"]
     for name, value in settings.items():
         flag = f"--{name.replace('_', '-')}"
@@ -42,9 +46,12 @@ def command_line(experiment: Experiment) -> str:
         if value is True:
             words.append(flag)
         elif name == "init":
-            words += [flag, _model_name(value)]
+            words += [flag, model_name(value)]
         elif name in ("targets", "vocabulary") or isinstance(value, os.PathLike):
             words += [flag, base_name(value) if isinstance(value, str | os.PathLike) else "CATALOGUE.toml"]
+        elif name == "missing":
+            for target, codes in missing_codes(value).items():
+                words.append(f"{flag}={f'{target}=' * (target != EVERY_MEASUREMENT)}{','.join(map(str, codes))}")
         elif isinstance(value, Mapping):
             words += [word for key, item in value.items() for word in (PAIR_FLAGS.get(name, flag), f"{key}={item}")]
         else:
@@ -53,7 +60,7 @@ def command_line(experiment: Experiment) -> str:
     return shlex.join(words)
 
 
-def _model_name(model: Any) -> str:
+def model_name(model: Any) -> str:
     on_hub = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not Path(model).exists()
     return model if on_hub else base_name(model)
 

@@ -59,7 +59,8 @@ def threshold_tables(experiment: Experiment, model: str, targets: list[int]) -> 
     scores = experiment.thresholds.set_index(["model", "target", "threshold", "people"]).to_dict("index")
     rows, points = [], []
     for target in targets:
-        entry, observed = experiment.study.cohort.targets[target], ~np.isnan(experiment.labels[:, target])
+        entry = experiment.study.cohort.targets[target]
+        observed = ~np.isnan(experiment.labels[:, target]) & experiment.adults
         label, candidates = experiment.labels[observed, target], thresholds_of(entry)
         groups = {"everyone": np.ones(len(label), bool), "normal today": experiment.normal_today(target)[observed]}
         for people, chosen in groups.items():

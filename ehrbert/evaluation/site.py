@@ -8,21 +8,12 @@ import pandas as pd
 from ehrbert.model.forecasting_ehrbert import entries_of, point_forecasts, run_model, spread_terms
 from ehrbert.model.processing_ehrbert import INPUT_OF_KIND, EHRBertProcessor
 from ehrbert.model.records_ehrbert import Pile, Windows, run_starts
-from ehrbert.prepared import Prepared
-from ehrbert.study import Study, fingerprint
+from ehrbert.study import Study
 from ehrbert.training.calibration import conformal_quantiles
-from ehrbert.training.vocabulary import MIN_LABELS, MIN_PEOPLE, measurement_scales
+from ehrbert.training.vocabulary import MIN_LABELS, MIN_PEOPLE, age_range, measurement_scales
 
 SHIFTS = ["measurement", "unit", "people", "training_mean", "training_sd", "mean", "sd", "shift_in_sd"]
 SLOPE_SD = 0.25  # how far from 1 a slope is expected to be, before a site's labels say more
-
-
-def source_digest(data: Prepared) -> str:
-    """The same for an export and for its prepared folder. It is made of three totals, so it shows nobody."""
-    events, total = 0, 0.0
-    for shard in data.shards(columns=["numeric_value"]):
-        events, total = events + len(shard), total + np.nansum(shard["numeric_value"].to_numpy(), dtype=np.float64)
-    return fingerprint([len(data.people), events, f"{total:.9g}"])
 
 
 def unknown_codes(processor: EHRBertProcessor, study: Study, windows: Windows) -> pd.DataFrame:
@@ -70,6 +61,9 @@ def recalibrate(model: Any, processor: EHRBertProcessor, study: Study, rows: np.
     for target in enough:
         known = ~np.isnan(labels[:, target])
         fits[target] |= _line(logits[known, target].astype(np.float64), labels[known, target].astype(np.float64))
+        if "ages" in fits[target]:
+            (low, high), here = fits[target]["ages"], age_range(cohort.records, cohort.windows[rows[known]])
+            fits[target]["ages"] = [min(low, here[0]), max(high, here[1])]
     shift, slope, weights = (np.array([fit[key] for fit in fits]) for key in ("shift", "slope", "spread_weights"))
     errors = labels - processor.scale(point_forecasts(processor, shift + slope * logits))
     scaled = errors / np.exp((spread_terms(encoded.evidence, logits) * weights).sum(axis=-1))

@@ -1,15 +1,15 @@
 """Turn the rows of whole people into clean, sorted events, and count what became of each row."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from .lifetimes_ehrbert import BIRTH, DEATH, PERSON, check_lifetimes
 from .parsing_ehrbert import FIRST_TIME, NEVER, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
-from .plan_ehrbert import KINDS, SENTINELS, Plan
-from .records_ehrbert import run_starts
-from .rows_ehrbert import FACTS
+from .plan_ehrbert import KINDS, SENTINELS, UNCLEAR, Plan
+from .records_ehrbert import ADULT_AGE, run_starts
+from .rows_ehrbert import ABSENT
+from .tally_ehrbert import HEIGHT_SLIP, MISSING_CODE, OUT_OF_RANGE, UNCLEAR_FEET, UNCLEAR_UNIT, Events, Tally
 
 SCHEMA = pa.schema(
     {
@@ -20,79 +20,27 @@ SCHEMA = pa.schema(
         "unit": pa.string(),
         "kind": pa.string(),
         "visit_id": pa.int64(),
+        "end": pa.timestamp("us"),
     }
 )
-OUT_OF_RANGE = "outside the plausible range"
-CONTRADICTS = "contradicts an earlier row"
-REASONS = (
-    "empty row",
-    "no person id",
-    "person is not in the table of people",
-    "no usable date or age",
-    "no numeric value",
-    "sentinel value",
-    OUT_OF_RANGE,
-    "dated before birth",
-    "dated over 125 years after birth",
-    "duplicate",
-    CONTRADICTS,
-    "repeat reading of one sitting",
-)
-PERSON, ROW, BIRTH, VISIT, MEASUREMENT = map(KINDS.index, ("person", "row", "birth", "visit", "measurement"))
-IS_FACT = np.isin(KINDS, FACTS)
+ROW, VISIT, MEASUREMENT = map(KINDS.index, ("row", "visit", "measurement"))
 IS_TIMELESS = np.isin(KINDS, ("person", "sex", "race", "ethnicity"))
-ADULT = 18 * SECONDS_A_YEAR
-
-
-class Events(NamedTuple):
-    """Columns of equal length. `person` numbers the subjects from 0, in the order of their ids."""
-
-    person: np.ndarray
-    time: np.ndarray
-    term: np.ndarray
-    value: np.ndarray
-    visit: np.ndarray
-
-    def take(self, index: np.ndarray) -> "Events":
-        return Events(*(column.take(index) for column in self))
-
-    def days(self, index: np.ndarray) -> np.ndarray:
-        """A key for person and day, which rises along sorted events."""
-        return self.person[index] << 20 | (self.time[index] - FIRST_TIME) // SECONDS_A_DAY
-
-
-def outcomes(plan: Plan) -> list[str]:
-    """The names of the columns of the counts that `clean` returns. The first is "kept"."""
-    return [*plan.problems, *REASONS]
-
-
-class _Tally:
-    """Notes the first reason for which each row is dropped, and counts rows as they leave."""
-
-    def __init__(self, plan: Plan, size: int) -> None:
-        self.names = outcomes(plan)
-        self.counts = np.zeros((len(plan.rules), len(self.names)), np.int64)
-        self.outcome = np.zeros(size, np.int8)
-
-    def drop(self, chosen: np.ndarray, reason: str) -> None:
-        index = np.flatnonzero(chosen) if chosen.dtype == bool else chosen
-        self.outcome[index[self.outcome[index] == 0]] = self.names.index(reason)
-
-    def sweep(self, term: np.ndarray) -> np.ndarray:
-        """Count the dropped rows, and return the places of the others."""
-        gone, kept = np.flatnonzero(self.outcome), np.flatnonzero(self.outcome == 0)
-        np.add.at(self.counts, (term[gone], self.outcome[gone]), 1)
-        self.outcome = np.zeros(len(kept), np.int8)
-        return kept
+CAN_BE_ABSENT = np.isin(KINDS, ("condition", "drug", "death"))
+ADULT = ADULT_AGE * SECONDS_A_YEAR
+HEIGHT_TOLERANCE = 10  # cm
+HEIGHTS_COMPARED = 7  # the latest ones
 
 
 def clean(records: np.ndarray, plan: Plan) -> tuple[pa.Table, np.ndarray]:
     """The events, with their text as dictionaries, and the number of rows of each term (row) by outcome (column)."""
-    tally = _Tally(plan, len(records))
+    tally = Tally(plan, len(records))
     person, subjects = pd.factorize(np.ascontiguousarray(records["subject"]), sort=True)
     events = Events(person, *(records[name].copy() for name in Events._fields[1:]))
     events = _check_values(events, subjects, plan, tally)
-    birth = _check_facts(events, len(subjects), plan, tally)
+    birth = check_lifetimes(events, len(subjects), plan, tally)
+    if plan.adults_only.any():
+        guessed = tally.left(plan.adults_only[events.term])
+        tally.drop(guessed[events.time[guessed] < birth[events.person[guessed]] + ADULT], UNCLEAR_UNIT)
     if plan.linked:
         _unlink_lost_visits(events, (plan.kind[events.term] == VISIT) & (tally.outcome == 0))
 
@@ -104,6 +52,7 @@ def clean(records: np.ndarray, plan: Plan) -> tuple[pa.Table, np.ndarray]:
     )
     _count_sittings_once(events, plan, tally)
     tally.drop(repeats & (kind != ROW) & (plan.sitting[events.term] == 0), "duplicate")
+    _drop_height_slips(events, birth, plan, tally)
 
     kept = tally.sweep(events.term)
     tally.counts[:, 0] = np.bincount(events.term[kept], minlength=len(plan.rules))
@@ -111,10 +60,8 @@ def clean(records: np.ndarray, plan: Plan) -> tuple[pa.Table, np.ndarray]:
     return _table(_with_derived(events, birth, plan, tally), subjects, plan), tally.counts
 
 
-def _check_values(events: Events, subjects: np.ndarray, plan: Plan, tally: _Tally) -> Events:
+def _check_values(events: Events, subjects: np.ndarray, plan: Plan, tally: Tally) -> Events:
     person, time, term, value, _ = events
-    for number, (cut, other) in plan.cuts.items():
-        term[(term == number) & (value < cut)] = other
     kind = plan.kind[term]
     if len(subjects) and subjects[0] == NULL:
         tally.drop((person == 0) & (time == NULL) & np.isnan(value) & (plan.target[term] < 0), "empty row")
@@ -125,46 +72,63 @@ def _check_values(events: Events, subjects: np.ndarray, plan: Plan, tally: _Tall
         known[person[(kind == PERSON) & (tally.outcome == 0)]] = True
         tally.drop(~known[person], "person is not in the table of people")
     timeless = IS_TIMELESS[kind]
-    tally.drop((time == NULL) & ~timeless, "no usable date or age")
+    tally.drop((time == NULL) & ~timeless & (kind != DEATH), "no usable date or age")
     time[timeless] = NULL
 
     measured = kind == MEASUREMENT
     tally.drop(measured & np.isnan(value), "no numeric value")
     tally.drop(measured & ((value == SENTINELS[0]) | (value == SENTINELS[1])), "sentinel value")
+    zeros = np.flatnonzero(value == 0)
+    tally.drop(zeros[CAN_BE_ABSENT[kind[zeros]]], ABSENT)
+    _read_without_units(events, plan, tally)
+    _drop_missing_codes(events, plan, tally)
+    if plan.in_feet.any():  # 5.11 and 5.5 may be feet and inches, and 5.92 cannot be
+        feet = np.flatnonzero(plan.in_feet[term])
+        hundredths = np.round(value[feet] % 1 * 100, 2)
+        tally.drop(feet[np.isin(hundredths, [*range(1, 12), *range(20, 100, 10)])], UNCLEAR_FEET)
     with np.errstate(over="ignore"):
         value = (value * plan.factor[term] + plan.offset[term]).astype(np.float32)
     tally.drop(measured & ((value < plan.low[term]) | (value > plan.high[term])), OUT_OF_RANGE)
-    value[~measured & (kind != BIRTH)] = np.nan
+    value[~measured & (kind != BIRTH) & (kind != VISIT)] = np.nan
     return events._replace(value=value)
 
 
-def _check_facts(events: Events, people: int, plan: Plan, tally: _Tally) -> np.ndarray:
-    """Keep the first statement of each fact, drop events outside the lifetime, and return each person's birth."""
-    person, time, term, value, visit = events
-    kind = plan.kind[term]
-    facts = np.flatnonzero(IS_FACT[kind] & (tally.outcome == 0))
-    facts = facts[np.lexsort((plan.label[term[facts]], time[facts], visit[facts], kind[facts], person[facts]))]
-    first = run_starts(person[facts], kind[facts])
-    winner = facts[first][np.cumsum(first) - 1]
-    same = (plan.label[term[facts]] == plan.label[term[winner]]) & (time[facts] == time[winner])
-    tally.drop(facts[~first & (same | (value[facts] == 1))], "duplicate")
-    tally.drop(facts[~first], CONTRADICTS)
-    visit[facts] = NULL
+def _drop_missing_codes(events: Events, plan: Plan, tally: Tally) -> None:
+    if plan.missing:
+        value = events.value.clip(-3e38, 3e38).astype(np.float32)  # in which many sources hold their 99.9
+        suspects = np.flatnonzero(np.isin(value, np.array(list(plan.missing), np.float32)))
+        for code, terms in plan.missing.items():
+            tally.drop(suspects[(value[suspects] == np.float32(code)) & terms[events.term[suspects]]], MISSING_CODE)
 
-    born = facts[first & (kind[facts] == BIRTH)]
-    birth, earliest, latest = np.full(people, NULL), np.full(people, NULL), np.full(people, NEVER)
-    birth[person[born]] = time[born]
-    earliest[person[born]] = time[born] // SECONDS_A_DAY * SECONDS_A_DAY - (value[born] == 1) * 366 * SECONDS_A_DAY
-    latest[person[born]] = time[born] + int(125 * SECONDS_A_YEAR)
-    value[born] = np.nan
-    dated = time != NULL
-    tally.drop(dated & (time < earliest[person]), "dated before birth")
-    tally.drop(time > latest[person], "dated over 125 years after birth")
-    # An assumed birthday, or the hour of birth, must not make anyone's age negative.
-    early = np.flatnonzero(dated & (time < birth[person]) & (tally.outcome == 0))
-    np.minimum.at(birth, person[early], time[early])
-    time[born] = birth[person[born]]
-    return birth
+
+def _read_without_units(events: Events, plan: Plan, tally: Tally) -> None:
+    """Hand each value that states no unit to the rule for the one unit that it can be in."""
+    for number, spans in plan.spans.items():
+        rows = np.flatnonzero(events.term == number)
+        value = events.value[rows]
+        within = [(low <= value) & (value <= high) for low, high, _ in spans]
+        reader = np.select(within, [rule for *_, rule in spans], number)
+        tally.drop(rows[reader == UNCLEAR], UNCLEAR_UNIT)
+        events.term[rows] = np.where(reader == UNCLEAR, number, reader)
+
+
+def _drop_height_slips(events: Events, birth: np.ndarray, plan: Plan, tally: Tally) -> None:
+    """An adult's height must lie near the median of their heights so far. Of two middle ones, the more usual counts."""
+    recipes = (plan.targets.entries[place]["derive"] for place in plan.derived)
+    for target in {plan.targets.places[recipe["parts"][1]] for recipe in recipes if recipe["formula"] == "bmi"}:
+        rows = tally.left(plan.target[events.term] == target)
+        born = birth[events.person[rows]]
+        rows = rows[(born != NULL) & (events.time[rows] >= born + ADULT)]
+        person, value = events.person[rows], events.value[rows]
+        jumps = ~run_starts(person) & (np.abs(np.diff(value, prepend=value[:1])) > HEIGHT_TOLERANCE)
+        rows = rows[np.isin(person, person[jumps])]
+        person, value, place = events.person[rows], events.value[rows], np.arange(len(rows))
+        earlier = place[:, None] - np.arange(HEIGHTS_COMPARED)
+        own = (earlier >= 0) & (person[earlier.clip(0)] == person[:, None])
+        known, count = np.sort(np.where(own, value[earlier.clip(0)], np.inf)), own.sum(axis=1)
+        low, high = known[place, (count - 1) // 2], known[place, count // 2]
+        median = np.where(low + high < sum(plan.targets.entries[target]["typical"]), high, low)
+        tally.drop(rows[np.abs(value - median) > HEIGHT_TOLERANCE], HEIGHT_SLIP)
 
 
 def _order(events: Events, plan: Plan, chosen: np.ndarray | None = None) -> np.ndarray:
@@ -197,7 +161,7 @@ def _unlink_lost_visits(events: Events, is_visit: np.ndarray) -> None:
     events.visit[events.time < begun[pd.Index(known).get_indexer(key)]] = NULL
 
 
-def _count_sittings_once(events: Events, plan: Plan, tally: _Tally) -> None:
+def _count_sittings_once(events: Events, plan: Plan, tally: Tally) -> None:
     """A sitting has up to three readings and their mean. Keep the mean, or else make it from the readings."""
     sitting = np.flatnonzero(plan.sitting[events.term])
     if not len(sitting):
@@ -220,7 +184,7 @@ def _daily(events: Events, index: np.ndarray) -> tuple[np.ndarray, np.ndarray, n
     return days[starts], np.add.reduceat(events.value[index].astype(float), starts) / (ends - starts), index[ends - 1]
 
 
-def _with_derived(events: Events, birth: np.ndarray, plan: Plan, tally: _Tally) -> Events:
+def _with_derived(events: Events, birth: np.ndarray, plan: Plan, tally: Tally) -> Events:
     """Add a target on each day that has its parts but not the target itself. No part is taken from a later day."""
     target = plan.target[events.term]
     added = []
@@ -251,7 +215,11 @@ def _with_derived(events: Events, birth: np.ndarray, plan: Plan, tally: _Tally) 
 
 
 def _table(events: Events, subjects: np.ndarray, plan: Plan) -> pa.Table:
-    label = plan.label[events.term]
+    label, value = plan.label[events.term], events.value
+    stays = np.flatnonzero((plan.kind[events.term] == VISIT) & ~np.isnan(value))
+    end = np.full(len(value), NULL)
+    end[stays] = (events.time[stays] + value[stays].astype(np.int64) * SECONDS_A_DAY) * 1_000_000
+    value[stays] = np.nan
 
     def text(cells: list[str]) -> pa.Array:
         encoded = pa.array([cell or None for cell in cells], pa.string()).dictionary_encode()
@@ -261,9 +229,10 @@ def _table(events: Events, subjects: np.ndarray, plan: Plan) -> pa.Table:
         pa.array(subjects[events.person]),
         pa.array(events.time * 1_000_000, pa.timestamp("us"), mask=events.time == NULL),
         text([code for _, code, _ in plan.labels]),
-        pa.array(events.value, from_pandas=True),
+        pa.array(value, from_pandas=True),
         text([unit for _, _, unit in plan.labels]),
         text([KINDS[kind] for kind, _, _ in plan.labels]),
         pa.array(events.visit, mask=events.visit == NULL),
+        pa.array(end, pa.timestamp("us"), mask=end == NULL),
     ]
     return pa.table(columns, names=SCHEMA.names)

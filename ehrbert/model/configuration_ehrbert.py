@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class RegisteredTasks(dict):
@@ -30,7 +30,9 @@ class EHRBertConfig(PreTrainedConfig):
         head: "mtr" for shared maxout layers and then layers per target; "linear" for one layer; "correction" for a
             linear forecast from the summaries plus the mean of `head_members` small networks.
         forecasts_in_bf16: Forecast with the encoder's products in bf16, on hardware where that is quicker.
-        fitted_on: A digest of each whole source that the model was fitted to, by which `evaluate` recognises it.
+        fitted_people: For each source that the model was fitted to, sums of signed hashes over its people, by which
+            `evaluate` recognises a source that shares many of them.
+        fitted_on: For each source that has no such sums, as in format 1, a digest of its totals.
     """
 
     model_type = "ehrbert"
@@ -60,6 +62,7 @@ class EHRBertConfig(PreTrainedConfig):
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
     forecasts_in_bf16: bool = False
+    fitted_people: list[dict[str, str]] | None = None
     fitted_on: list[str] | None = None
     format_version: int = FORMAT_VERSION
 

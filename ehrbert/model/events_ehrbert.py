@@ -4,6 +4,7 @@ The package's readers hand their rows to the same parsing and cleaning.
 """
 
 import logging
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -12,24 +13,41 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .cleaning_ehrbert import SCHEMA, clean, outcomes
+from .cleaning_ehrbert import SCHEMA, clean
+from .doubts_ehrbert import check_counts
+from .ids_ehrbert import people_in
 from .parsing_ehrbert import (
     NULL,
     SECONDS_A_YEAR,
     Habits,
     InputError,
-    Numbers,
     UnknownDateOrder,
     arrow_column,
     as_text,
     identify,
     numbers,
+    or_written,
     times,
     visit_ids,
 )
 from .plan_ehrbert import KINDS, WRONG_UNIT, Plan
-from .rows_ehrbert import BIRTH_CODE, DEATH_CODE, Rows, Term, category, join, life_event, readings
-from .spelling_ehrbert import BLANK, kind_named, spell_category, spell_omop_race, spell_unit, word
+from .records_ehrbert import ACUTE_VISITS, DEMOGRAPHICS
+from .rows_ehrbert import (
+    AT_LATEST,
+    BIRTH_CODE,
+    DEATH_CODE,
+    Rows,
+    Term,
+    births,
+    category,
+    deaths,
+    join,
+    readings,
+    rows,
+    with_stays,
+)
+from .spelling_ehrbert import BLANK, YES, is_death, kind_named, spell_category, spell_omop_race, spell_unit, word
+from .tally_ehrbert import outcomes
 from .targets_ehrbert import Targets
 
 log = logging.getLogger("ehrbert")
@@ -37,9 +55,15 @@ log = logging.getLogger("ehrbert")
 AGE_ZERO = int(np.datetime64("1900-01-01", "s").astype(np.int64))  # everyone's birth where time comes from ages
 LONG_COLUMNS = (
     *("person_id", "code", "value", "unit", "kind", "vocabulary", "visit_id", "sex", "race", "ethnicity"),
-    *("date", "age", "birth_date", "birth_year", "death_date"),
+    *("date", "age", "birth_date", "birth_year", "death_date", "death_age", "visit_type", "visit_end"),
 )
-MEDS_COLUMNS = ("subject_id", "time", "code", "numeric_value", "text_value", "unit", "kind", "table", "visit_id")
+MEDS_COLUMNS = (
+    *("subject_id", "time", "code", "numeric_value", "text_value", "unit", "kind", "table", "visit_id", "end"),
+)
+OLDEST_EXACT_AGE = 89  # from here on, de-identified ages are often capped
+_LOINC = re.compile(r"[0-9]{3,6}-[0-9]")
+_MEDS_BIRTH = re.compile(rf"{BIRTH_CODE}(/|$)|SNOMED/+184099003$")
+_MEDS_END = re.compile(r"(?i)\w+_(end|stop)/|\w+//(end|stop)//")
 
 
 class Columns(dict[str, pa.Array]):
@@ -60,21 +84,23 @@ def to_events(frame: pd.DataFrame, catalogue: dict[str, Any]) -> tuple[pa.Table,
     found = meds_rows(columns, "events", Habits()) if is_meds else long_rows(columns, "table", Habits())
 
     plan = Plan(found.terms, Targets(catalogue))
-    plan.settle([plan.survey(found.records)] if plan.unsettled else [])
     table, counts = clean(found.records, plan)
     for rule in plan.rules:
         if rule.problem == WRONG_UNIT and rule.term.problem is None:
             entry = plan.targets.entries[rule.target]
             units = ", ".join([entry["unit"], *entry["units"]])
             raise InputError(f"column unit: {entry['name']} in {rule.unit} cannot be converted; use one of {units}")
-    dropped = counts[[rule.term.table is not None for rule in plan.rules]].sum(axis=0)
+    people = people_frame(found.people)
+    for note in check_counts(plan, counts, len(people)):
+        log.warning("%s", note)
+    dropped = counts[plan.is_counted].sum(axis=0)
     if reasons := [
         f"{count} ({reason})" for reason, count in zip(outcomes(plan)[1:], dropped[1:], strict=True) if count
     ]:
         log.warning("Rows left out: %s", ", ".join(reasons))
 
     dated = not born_at_age_zero(found) if is_meds else "date" in columns
-    return table.cast(SCHEMA), people_frame(found.people), dated
+    return table.cast(SCHEMA), people, dated
 
 
 def holds_meds_events(names: Collection[str]) -> bool:
@@ -87,10 +113,6 @@ def people_frame(ids: pa.Array) -> pd.DataFrame:
     return pd.DataFrame({"subject_id": subject[order], "person_id": ids.take(order).to_pandas()}, copy=False)
 
 
-def distinct_ids(column: pa.Array) -> pa.Array:
-    return as_text(column.unique()).drop_null().unique()
-
-
 def born_at_age_zero(found: Rows) -> bool:
     """Whether these events were made from ages."""
     is_birth = np.array([term.kind == "birth" for term in found.terms], bool)
@@ -99,7 +121,7 @@ def born_at_age_zero(found: Rows) -> bool:
 
 
 def has_birth(names: Mapping[str, Any]) -> bool:
-    return bool({"birth_date", "birth_year", "age"} & names.keys())
+    return bool({"birth_date", "birth_year", "age", "baseline_age"} & names.keys())
 
 
 def check_long_columns(names: Mapping[str, Any]) -> None:
@@ -109,35 +131,93 @@ def check_long_columns(names: Mapping[str, Any]) -> None:
         raise InputError("needs a column age, or the columns date and birth_date")
 
 
-def who_and_when(columns: Columns, habits: Habits) -> tuple[np.ndarray, np.ndarray, list[Rows]]:
-    """The subject and time of each row of a plain table, and the facts about people that its columns hold."""
-    subject = identify(columns["person_id"])
-    age = numbers(columns["age"], "age", habits).value if "age" in columns else np.full(len(subject), np.nan)
-    known = (age >= 0) & (age < 200)
-    if "date" not in columns and 2 * known.sum() < len(age) - columns["age"].null_count - 1:
+def who_and_when(columns: Columns, habits: Habits) -> tuple[np.ndarray, np.ndarray, Rows]:
+    """The subject and time of each row of a plain table, and what its columns say of people and of hospital visits."""
+    subject, people = people_in(columns["person_id"], "person_id")
+    at_baseline = "age" not in columns and "baseline_age" in columns
+    lived, capped = _lived(columns, "baseline_age" if at_baseline else "age", habits)
+    known = lived != NULL
+    if "date" not in columns and 2 * known.sum() < len(lived) - columns["age"].null_count - 1:
         raise InputError("column age: most of its values are not ages in years")
-    lived = np.round(np.where(known, age, 0) * SECONDS_A_YEAR).astype(np.int64)
+    is_dead, death_date = _read_deaths(columns["death_date"])
+    death_age = _lived(columns, "death_age", habits)[0]
+    is_dead |= death_age != NULL
     if "date" in columns:
-        dates = _dates(columns, habits)
-        time, birth = dates["date"], dates.get("birth_date", np.full(len(subject), NULL))
+        dates = _dates(Columns(columns, death_date=death_date), habits)
+        time, birth, death = dates["date"], dates.get("birth_date", np.full(len(subject), NULL)), dates["death_date"]
         rough = birth == NULL
         if "birth_year" in columns:
             birth = np.where(rough, times(as_text(columns["birth_year"]), "birth_year", habits, birth=True), birth)
-        birth = np.where((birth == NULL) & known & (time != NULL), time - lived, birth)
-        facts = [life_event("birth", subject, birth, rough=rough, stated=time)]
-        if "death_date" in dates:
-            facts.append(life_event("death", subject, dates["death_date"]))
+        from_age = (birth == NULL) & known & (time != NULL)
+        birth, rough = (
+            np.where(from_age, time - lived, birth),
+            np.where(from_age & (capped | at_baseline), AT_LATEST, rough),
+        )
+        facts = [births(subject, birth, rough=rough, stated=time)]
     else:
-        time = np.where(known, AGE_ZERO + lived, NULL)
-        facts = [life_event("birth", subject, np.where(known, AGE_ZERO, NULL))]
-    if "sex" in columns:
-        answers = {str(word(cell)).removesuffix(".0") for cell in columns["sex"].unique().to_pylist()}
-        if "0" in answers and "2" not in answers and not answers & {"8507", "8532"}:
-            raise InputError("column sex: 0 and 1 could stand for either sex; write F and M")
+        time, death = (np.where(age != NULL, AGE_ZERO + age, NULL) for age in (lived, death_age))
+        is_placeholder = pc.match_substring_regex(death_date.cast(pa.string()), "0001|1899|1900|9999")
+        is_dead |= ~is_placeholder.fill_null(True).to_numpy(zero_copy_only=False)  # ages cannot place the date
+        facts = [births(subject, np.where(known, AGE_ZERO, NULL))]
+    facts.append(deaths(subject, death, is_dead))
+    check_sex_codes(columns["sex"].unique().to_pylist())
     facts += [
         category(kind, subject, columns[kind], stated=time) for kind in ("sex", "race", "ethnicity") if kind in columns
     ]
-    return subject, time, facts
+    if "visit_type" in columns:
+        facts.append(_hospital_visits(columns, subject, time))
+    return subject, time, join(facts, people)
+
+
+def _lived(columns: Columns, name: str, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
+    """A column of ages in seconds, and the marks of those that may be capped. `>89` is 90."""
+    if name not in columns:
+        return np.full(len(columns[name]), NULL), np.zeros(len(columns[name]), bool)
+    found = numbers(columns[name], name, habits)
+    age, capped = found.value, found.value >= OLDEST_EXACT_AGE
+    if found.is_bound is not None and found.is_bound.any():
+        text = as_text(columns[name])
+        above, below = (
+            pc.match_substring_regex(text, sign).fill_null(False).to_numpy(zero_copy_only=False)
+            for sign in ("^>[^=]", "^[<≤]")
+        )
+        age, capped = (
+            np.where(below & (age > 1), np.nan, np.where(below, age / 2, age + above)),
+            capped | found.is_bound,
+        )
+    known = (age >= 0) & (age < 200)
+    return np.where(known, np.round(np.where(known, age, 0) * SECONDS_A_YEAR).astype(np.int64), NULL), capped
+
+
+def _read_deaths(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """A column of deaths may hold dates, or yes and no. Returns the marks of yes, and the cells that may be dates."""
+    if column.null_count == len(column) or pa.types.is_temporal(column.type):
+        return np.zeros(len(column), bool), column
+    text = pc.utf8_lower(as_text(column))
+    is_dead = pc.is_in(text, pa.array([*YES, "1", "1.0"])).to_numpy(zero_copy_only=False)
+    return is_dead.copy(), pc.if_else(pc.match_substring_regex(text, "[1-9].*[0-9].*[0-9]"), as_text(column), None)
+
+
+def check_sex_codes(cells: list[Any]) -> None:
+    answers = {str(word(cell)).removesuffix(".0") for cell in cells}
+    if "0" in answers and not any(spell_category("sex", answer) for answer in answers - {"1", "2"}):
+        raise InputError(
+            "column sex: 0 and 1 could stand for either sex; write F and M, or leave it out with --column sex="
+        )
+
+
+def _hospital_visits(columns: Columns, subject: np.ndarray, time: np.ndarray) -> Rows:
+    """Each row whose `visit_type` is inpatient or emergency marks its own day."""
+    found = rows(
+        subject,
+        time,
+        lambda cell: Term(None, "visit", spell_category("visit", cell)),
+        [columns["visit_type"]],
+        value=0,
+        visit=visit_ids(columns["visit_id"]),
+    )
+    is_acute = np.array([term.code in ACUTE_VISITS for term in found.terms], bool)
+    return found._replace(records=found.records[is_acute[found.records["term"]]])
 
 
 def _dates(columns: Columns, habits: Habits) -> dict[str, np.ndarray]:
@@ -149,7 +229,7 @@ def _dates(columns: Columns, habits: Habits) -> dict[str, np.ndarray]:
 
 
 def long_rows(columns: Columns, table: str, habits: Habits) -> Rows:
-    """A plain table with one row for each event. A row with a value is a measurement."""
+    """A plain table with one row for each event. A row with a value or a unit is a measurement."""
     subject, time, facts = who_and_when(columns, habits)
     values = numbers(columns["value"], "value", habits)
 
@@ -161,15 +241,20 @@ def long_rows(columns: Columns, table: str, habits: Habits) -> Rows:
         kind = kind_named(word(stated_kind))
         if kind == "visit":
             return Term(table, kind, spell_category(kind, code))
+        if is_death(code) or is_death(word(stated_kind)):
+            return Term(table, "death", DEATH_CODE)
         if kind not in ("drug", "condition"):
-            is_drug = code and "/" in code and kind_named(code) == "drug"
-            kind = "drug" if is_drug else "measurement" if has_value else kind or "condition"
+            system = kind_named(code) if code and re.search("[/:|]", code) else None
+            is_result = has_value or spell_unit(word(unit)) or system == "measurement" or _LOINC.fullmatch(code or "")
+            kind = "drug" if system == "drug" else "measurement" if is_result else kind or "condition"
         return Term(table, kind, code, word(unit), aliases=aliases)
 
-    has_value = pc.or_(pa.array(~np.isnan(values.value)), values.remark.is_valid())
+    is_answer = pc.is_in(values.remark, pa.array(["yes", "no"]))
+    has_value = pc.or_(pa.array(~np.isnan(values.value)), pc.and_not(values.remark.is_valid(), is_answer))
     fields = [columns["code"], columns["unit"], columns["kind"], columns["vocabulary"], has_value]
     events = readings(subject, time, term, fields, values, visit_ids(columns["visit_id"]))
-    return join([events, *facts], distinct_ids(columns["person_id"]))
+    ends = columns["visit_end"] if "date" in columns else pa.nulls(len(time))
+    return join([with_stays(events, lambda some: times(ends.take(some), "visit_end", habits)), facts], facts.people)
 
 
 def meds_rows(
@@ -177,38 +262,44 @@ def meds_rows(
 ) -> Rows:
     """MEDS events. `parents` gives the standard codes behind the data set's own."""
     values = numbers(columns["numeric_value"], "numeric_value", habits)
-    if columns["text_value"].null_count < len(values.value):
-        unread = pc.if_else(np.isnan(values.value), columns["text_value"], None)
-        written = numbers(unread, "text_value", Habits(decimal=habits.decimal or "."))
-        values = Numbers(np.where(np.isnan(values.value), written.value, values.value), *written[1:])
+    values = or_written(values, columns["text_value"], "text_value", habits)
+    sexes = []
 
     def term(code: Any, unit: Any, stated_kind: Any, origin: Any, has_value: bool) -> Term:
         code = word(code)
         if code is None:
             return Term(table, "other")
         head, _, tail = code.replace("//", "/").partition("/")
-        if head in (BIRTH_CODE, DEATH_CODE):
-            return Term(table, "birth" if head == BIRTH_CODE else "death", head)
+        aliases = (parents or {}).get(code, ())
+        if any(map(_MEDS_BIRTH.match, (code, *aliases))):
+            return Term(table, "birth", BIRTH_CODE)
+        if head == DEATH_CODE or is_death(code):
+            return Term(table, "death", DEATH_CODE)
         if (kind := {"gender": "sex"}.get(head.lower(), head.lower())) in ("sex", "race", "ethnicity"):
+            sexes.extend([tail] if kind == "sex" else [])
             known = spell_omop_race(tail) if head == "Race" else spell_category(kind, tail)
             return Term(table, kind, known, problem=None if known else f"{kind} is not known")
-        aliases = (parents or {}).get(code, ())
         if stated_kind in KINDS[KINDS.index("visit") : -1]:
             kind = stated_kind
+        elif _MEDS_END.match(code):
+            return Term(table, "other", code, problem="marks the end of an event")
         else:
             named = (kind_named(name) for name in (word(origin), code, *aliases))
             kind = next(filter(None, named), "other")
             if kind in ("measurement", "other") or (has_value and head == "SNOMED" and not origin):
                 kind = "measurement" if has_value else "other"
         if kind == "visit":
-            return Term(table, kind, spell_category(kind, tail, head))
+            return Term(table, kind, spell_category(kind, head, tail, tail.rpartition("/")[2]))
         pieces = code.split("//")
         unit = spell_unit(word(unit)) or (pieces[2] if head == "LAB" and len(pieces) == 3 else None)
         return Term(table, kind, code, unit, aliases=aliases)
 
     fields = [columns["code"], columns["unit"], columns["kind"], columns["table"], pa.array(~np.isnan(values.value))]
-    subject, time = identify(columns["subject_id"]), times(columns["time"], "time", habits)
+    (subject, people), time = people_in(columns["subject_id"], "subject_id"), times(columns["time"], "time", habits)
     found = readings(subject, time, term, fields, values, visit_ids(columns["visit_id"]))
-    is_category = np.array([term.kind in ("sex", "race", "ethnicity") for term in found.terms], bool)
-    np.copyto(found.records["visit"], found.records["time"], where=is_category[found.records["term"]])
-    return found._replace(people=distinct_ids(columns["subject_id"]))
+    check_sex_codes(sexes)
+    records, kinds = found.records, np.array([term.kind for term in found.terms], object)
+    np.copyto(records["visit"], records["time"], where=np.isin(kinds, DEMOGRAPHICS)[records["term"]])
+    is_birth = (kinds == "birth")[records["term"]]
+    records["visit"][is_birth], records["value"][is_birth] = NULL, np.nan
+    return with_stays(found, lambda some: times(columns["end"].take(some), "end", habits))._replace(people=people)

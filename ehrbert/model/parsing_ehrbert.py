@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .records_ehrbert import YEAR
-from .spelling_ehrbert import BLANK, known_unit, word
+from .spelling_ehrbert import BLANK, NO, YES, known_unit, word
 
 NULL = np.iinfo(np.int64).min  # also NumPy's NaT
 NEVER = np.iinfo(np.int64).max
@@ -62,7 +62,7 @@ def plain(column: pa.Array | pa.ChunkedArray, name: object) -> pa.Array:
     return column
 
 
-def _is_text(column: pa.Array) -> bool:
+def is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string())
 
 
@@ -103,9 +103,9 @@ def identify(column: pa.Array) -> np.ndarray:
         return np.full(len(column), NULL)
     if pa.types.is_signed_integer(column.type):
         return _integers(column)
-    if _is_text(column) and (plain_ids := as_plain_integers(column)):
+    if is_text(column) and (plain_ids := as_plain_integers(column)):
         return _integers(plain_ids)
-    encoded = (column if _is_text(column) else as_text(column)).dictionary_encode()
+    encoded = (column if is_text(column) else as_text(column)).dictionary_encode()
     text = as_text(encoded.dictionary)
     size = pc.utf8_ltrim(text, "-")
     fits = pc.or_(pc.less(pc.binary_length(size), 19), pc.less_equal(size, str(2**63 - 1)))
@@ -118,7 +118,7 @@ def identify(column: pa.Array) -> np.ndarray:
 
 def visit_ids(column: pa.Array) -> np.ndarray:
     """As `identify`, but NA or NULL is no visit, rather than one that joins a person's whole record."""
-    if not _is_text(column) or column.null_count == len(column):
+    if not is_text(column) or column.null_count == len(column):
         return identify(column)
     encoded = column.dictionary_encode(null_encoding="encode")
     blank = pc.is_in(pc.utf8_lower(as_text(encoded.dictionary)), pa.array(BLANK))
@@ -126,11 +126,12 @@ def visit_ids(column: pa.Array) -> np.ndarray:
 
 
 class Numbers(NamedTuple):
-    """`remark` is null for a plain number or an empty cell, else "bound", "text", "pair" or a unit written after it."""
+    """`remark` is null for a plain number or an empty cell, else "yes", "no", "text", "pair" or the cell's unit."""
 
     value: np.ndarray
     remark: pa.Array
     second: np.ndarray | None = None  # the 65 of 111/65
+    is_bound: np.ndarray | None = None  # marks the 14 of >14
 
 
 _PLAIN_NUMBER = r"^-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
@@ -138,11 +139,15 @@ _NUMBER = re.compile(r"([<>≤≥]=?|=)?\s*([-+]?[.,]?[0-9](?:[0-9.,' ]*[0-9])?)
 _PAIR = re.compile(r"([0-9]{2,3}(?:\.[0-9]+)?) ?/ ?([0-9]{2,3}(?:\.[0-9]+)?) ?(?:mm ?\[?hg\]?)?", re.IGNORECASE)
 _EITHER_WAY = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,' ])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
-_SIGNS = {0x2212: "-", 0x2019: "'"}
+_FEET = re.compile(r"([1-8]) ?(?:'|ft\.?|feet) ?-?((?:0?[0-9]|1[01])(?:\.[0-9]+)?) ?(?:\"|''|in\.?|inches)?|([1-8])'")
+_FLAG = re.compile(r"(?i)(?:^|\s+|(?=[(\[*!]))[(\[]?(?:hh?|ll?|hi|lo|high|low|a|abnormal|critical|[*!↑↓]+)[)\]]?$")
+_SIGNS = {0x2212: "-", 0x2019: "'", 0x2032: "'", 0x201D: '"'}
 
 
 def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
-    floats = None if _is_text(column) and habits.decimal == "," else cast_all(column, pa.float64(), safe=False)
+    if pa.types.is_boolean(column.type):
+        column = column.cast(pa.string())
+    floats = None if is_text(column) and habits.decimal == "," else cast_all(column, pa.float64(), safe=False)
     if floats is not None:
         _note_assumed_point(column, name, habits)
         return Numbers(floats.to_numpy(zero_copy_only=False), pa.nulls(len(column), pa.string()))
@@ -151,7 +156,7 @@ def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
     doubtful = pc.match_substring_regex(text, _EITHER_WAY)
     simple = pc.and_not(pc.match_substring_regex(text, _PLAIN_NUMBER), doubtful)
     odd = np.flatnonzero(~simple.to_numpy(zero_copy_only=False))
-    spelt = [normalize("NFKC", cell[:100]).translate(_SIGNS).removesuffix(".") for cell in text.take(odd).to_pylist()]
+    spelt = list(map(_tidied, text.take(odd).to_pylist()))
 
     marks = set(map(_decimal_mark, spelt)) - {None}
     if pc.any(pc.and_(simple, pc.match_substring(text, "."))).as_py():
@@ -166,11 +171,36 @@ def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
     second, remark = np.full(len(value), np.nan), np.full(len(value), None)
     for place, cell in zip(odd, spelt, strict=True):
         value[place], remark[place], second[place] = _odd_number(cell, name, habits.decimal, "," in marks)
-    return Numbers(value[index], pa.array(remark, pa.string()).take(index), second[index])
+    is_bound = np.zeros(len(value), bool)
+    is_bound[odd] = [cell.startswith(tuple("<>≤≥")) or cell.endswith("+") for cell in spelt]
+    is_bound &= ~np.isnan(value)
+    return Numbers(value[index], pa.array(remark, pa.string()).take(index), second[index], is_bound[index])
+
+
+def or_written(values: Numbers, text: pa.Array, name: str, habits: Habits) -> Numbers:
+    """Where a row has no number, whatever its `text` gives."""
+    missing = np.isnan(values.value)
+    if text.null_count == len(text) or not missing.any():
+        return values
+    written = numbers(pc.if_else(missing, text, None), name, Habits(decimal=habits.decimal or "."))
+    marks = [found.is_bound for found in (values, written) if found.is_bound is not None]
+    return Numbers(
+        np.where(missing, written.value, values.value),
+        pc.coalesce(written.remark, values.remark),
+        values.second if written.second is None else written.second,
+        np.logical_or.reduce(marks) if marks else None,
+    )
+
+
+def _tidied(cell: str) -> str:
+    """Without a laboratory's flag, such as the H of `14 H`."""
+    cell = normalize("NFKC", cell[:100]).translate(_SIGNS).removesuffix(".")
+    match = _NUMBER.fullmatch(cell)
+    return (cell[: match.start(4)] + _FLAG.sub("", match[4])).rstrip() if match else cell
 
 
 def _note_assumed_point(column: pa.Array, name: str, habits: Habits) -> None:
-    if _is_text(column) and habits.decimal is None:
+    if is_text(column) and habits.decimal is None:
         sample = column[:10_000]
         if pc.all(pc.match_substring_regex(sample.filter(pc.match_substring(sample, ".")), _EITHER_WAY)).as_py():
             habits.assumed_point = name
@@ -195,13 +225,15 @@ def _decimal_mark(cell: str) -> str | None:
 def _odd_number(cell: str, name: str, decimal: str | None, commas: bool) -> tuple[float, str | None, float]:
     if cell.lower() in BLANK:
         return np.nan, None, np.nan
+    if cell.lower() in YES | NO:
+        return np.nan, "yes" if cell.lower() in YES else "no", np.nan
+    if feet := _FEET.fullmatch(cell):
+        return 12 * int(feet[1] or feet[3]) + float(feet[2] or 0), "[in_i]", np.nan
     if pair := _PAIR.fullmatch(cell):
         return float(pair[1]), "pair", float(pair[2])
-    match = _NUMBER.fullmatch(cell)
+    match = _NUMBER.fullmatch(re.sub(r"^([0-9]{2,3}) ?\+$", r"\1", cell))  # 90+ is a bound, and 2+ a grade
     if not match or (match[4] and not known_unit(match[4])):
         return np.nan, "text", np.nan
-    if match[1] not in (None, "="):
-        return np.nan, "bound", np.nan
     digits = match[2]
     if re.match(_EITHER_WAY, digits):
         if decimal is None and (commas or "," in digits):
@@ -236,7 +268,7 @@ def times(column: pa.Array, name: str, habits: Habits, *, birth: bool = False) -
         return np.full(len(column), NULL)
     if pa.types.is_timestamp(column.type):
         stamps = pc.local_timestamp(column) if column.type.tz else column
-    elif pa.types.is_temporal(column.type) or _is_text(column):
+    elif pa.types.is_temporal(column.type) or is_text(column):
         stamps = cast_all(column, pa.timestamp("s")) or cast_all(column, pa.timestamp("us"))
     else:
         stamps = None
@@ -264,6 +296,11 @@ def _odd_times(text: pa.Array, name: str, habits: Habits, birth: bool) -> np.nda
     seconds = np.where((day == NULL) | (clock == NULL), NULL, day + clock)[index]
     filled = ~pc.is_in(pc.utf8_lower(encoded.dictionary), pa.array(BLANK)).to_numpy(zero_copy_only=False)[index]
     if 2 * (seconds[filled] == NULL).sum() > filled.sum():
+        if pc.any(pc.match_substring_regex(text, r"^[0-9]{5}([.,][0-9]+)?$")).as_py():
+            raise InputError(
+                f"column {name}: holds numbers that look like Excel's serial dates; format the column as dates in "
+                "Excel, or write them as 2024-01-31"
+            )
         raise InputError(f"column {name}: most of its values are not dates; write them as 2024-01-31")
     return seconds
 

@@ -37,7 +37,7 @@ class EHRForecastPipeline(Pipeline):
         if not isinstance(events, pd.DataFrame):
             raise TypeError(f"this pipeline takes a pandas DataFrame of events, not a {type(events).__name__}")
         table, people, dated = to_events(events, self.processor.catalogue)
-        return {"records": Records.from_events(table), "people": people, "dated": dated}
+        return {"records": Records.from_events(table, self.processor.readings), "people": people, "dated": dated}
 
     def get_iterator(self, inputs: Any, num_workers: int, batch_size: int, *parameters: dict) -> Any:
         """One table at a time: each is batched by its own people's lengths."""

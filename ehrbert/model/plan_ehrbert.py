@@ -1,24 +1,22 @@
 """Decide, once for each distinct term, what becomes of its rows."""
 
-import logging
-from collections.abc import Iterable
+import re
 from typing import NamedTuple
 
 import numpy as np
 
-from .parsing_ehrbert import NULL, InputError
-from .records_ehrbert import run_starts
-from .rows_ehrbert import FACTS, Term
-from .spelling_ehrbert import spell_unit
-from .targets_ehrbert import Spread, Targets, conversion, settle_scale
-
-log = logging.getLogger("ehrbert")
+from .parsing_ehrbert import InputError
+from .rows_ehrbert import DEATH_CODE, FACTS, Term
+from .spelling_ehrbert import is_death, spell_unit
+from .targets_ehrbert import Targets, conversion, spans_without_unit
 
 # Events of one moment are sorted in this order. The first two kinds are counted but never become events.
 KINDS = ("person", "row", *FACTS[:4], "visit", "condition", "drug", "measurement", "other", "death")
 KEPT = "kept"
 WRONG_UNIT = "unit cannot be converted"
 SENTINELS = (9_999_999, 10_000_000)
+UNCLEAR = -1
+GROWTH = 10  # between units closer than this, as cm and inches are, a child passes for an adult
 
 
 class Rule(NamedTuple):
@@ -30,13 +28,11 @@ class Rule(NamedTuple):
     unit: str | None = None  # the unit that the values are read in
     basis: str = "stated"  # how that unit is known: stated, usual, inferred or derived
     sitting: str | None = None
+    code_unit: str | None = None  # the unit that the code itself implies
 
 
 class Plan:
-    """The rule for each term, and the same as arrays that a term's number indexes.
-
-    `survey` the rows if any term is `unsettled`, and then call `settle`, before cleaning.
-    """
+    """The rule for each term, and the same as arrays that a term's number indexes."""
 
     def __init__(
         self, terms: list[Term], targets: Targets, *, units: dict[str, str] | None = None, linked: bool = False
@@ -52,66 +48,50 @@ class Plan:
             if not conversion(entry, spell_unit(unit)):
                 raise InputError(f"--unit {name}={unit}: must be one of {', '.join([entry['unit'], *entry['units']])}")
         self.rules = [self._rule(term) for term in terms]
-        self.unsettled: dict[tuple[int, str | None], list[int]] = {}
-        for number, rule in enumerate(self.rules):
+        # For each term whose values state no unit: (low, high, the rule that reads such values, or UNCLEAR).
+        self.spans: dict[int, list[tuple[float, float, int]]] = {}
+        for number, rule in enumerate(self.rules[:]):
             if rule.basis == "usual" and not rule.problem:
-                self.unsettled.setdefault((rule.target, rule.term.code), []).append(number)
-
-    def _rule(self, term: Term) -> Rule:
-        unit = spell_unit(term.unit)
-        match = None if term.kind in (*FACTS, *KINDS[:2], "visit") else self.targets.match(term.code, term.aliases)
-        if match is None:
-            problem = "not a target" if term.only_as_target else term.problem
-            missing = "no code" if term.code is None and term.kind not in KINDS[:2] else None
-            return Rule(term, problem or missing, unit=unit if term.kind == "measurement" else None)
-        entry = self.targets.entries[match.target]
-        term = term._replace(kind="measurement")
-        unit = unit or match.unit or spell_unit(self._units.get(entry["name"]))
-        if unit:
-            problem, basis = None if conversion(entry, unit) else WRONG_UNIT, "stated"
-        else:
-            problem = "no unit, and the code has no usual one" if match.code.get("needs_unit") else None
-            unit, basis = match.code.get("unit", entry["unit"]), "usual"
-        return Rule(term, term.problem or problem, match.target, unit, basis, match.code.get("sitting"))
-
-    def survey(self, records: np.ndarray) -> list[Spread]:
-        """For each unsettled code, the spread of its values among these whole people."""
-        groups = np.full(len(self.rules), -1)
-        for group, numbers in enumerate(self.unsettled.values()):
-            groups[numbers] = group
-        value, group_of = records["value"], groups[records["term"]]
-        chosen = (group_of >= 0) & (value != 0) & (np.abs(value) < SENTINELS[0]) & (records["subject"] != NULL)
-        value, group_of, subject = value[chosen], group_of[chosen], records["subject"][chosen]
-        value = value.astype(np.float16 if np.abs(value).max(initial=0) < 6e4 else np.float32).astype(float)
-        return [
-            Spread(*np.unique(value[own], return_counts=True), int(run_starts(np.sort(subject[own])).sum()))
-            for own in (group_of == group for group in range(len(self.unsettled)))
-        ]
-
-    def settle(self, surveys: Iterable[list[Spread]]) -> None:
-        cuts = {}
-        for numbers, spreads in zip(self.unsettled.values(), zip(*surveys, strict=True), strict=False):
-            values, index = np.unique(np.concatenate([spread.values for spread in spreads]), return_inverse=True)
-            counts = np.bincount(index, np.concatenate([spread.counts for spread in spreads]))
-            first = self.rules[numbers[0]]
-            entry, people = self.targets.entries[first.target], sum(spread.people for spread in spreads)
-            scale = settle_scale(entry, first.term, str(first.unit), Spread(values, counts, people))
-            if (scale.unit, scale.unit_below) != (first.unit, None):
-                units = " and ".join(filter(None, (scale.unit, scale.unit_below)))
-                log.warning("%s: values without a unit are read as %s, judging by their size", entry["name"], units)
-            for number in numbers:
-                rule = self.rules[number]
-                self.rules[number] = _read_in(rule, scale.unit)
-                if scale.unit_below:
-                    cuts[number] = (scale.cut, len(self.rules))
-                    self.rules.append(_read_in(rule, scale.unit_below))
-        self.cuts = cuts
+                self._add_spans(number)
         self.derived = {}
         for place, entry in enumerate(self.targets.entries):
             if entry["derive"]:
                 self.derived[place] = len(self.rules)
                 self.rules.append(Rule(Term(None, "measurement", entry["code"]), None, place, entry["unit"], "derived"))
         self._tabulate()
+
+    def _rule(self, term: Term) -> Rule:
+        unit, match = spell_unit(term.unit), None
+        if term.kind in ("condition", "other") and any(map(is_death, (term.code, *term.aliases))):
+            term = Term(term.table, "death", DEATH_CODE, problem=term.problem)
+        if term.kind not in (*FACTS, *KINDS[:2], "visit"):
+            match = self.targets.match(term.code, term.aliases)
+        if match is None and term.kind == "measurement" and term.code and term.code.startswith("SOURCE/"):
+            match = self.targets.match(term.code.removeprefix("SOURCE/"))  # a name, where the source gives no code
+        if match is None:
+            problem = "not a target" if term.only_as_target else term.problem
+            missing = "no code" if term.code is None and term.kind not in KINDS[:2] else None
+            return Rule(term, problem or missing, unit=unit if term.kind == "measurement" else None)
+        entry = self.targets.entries[match.target]
+        term = term._replace(kind="measurement")
+        unit = None if unit and re.fullmatch(r"\{.*\}", unit) else unit  # only a remark, such as {ratio}
+        unit = unit or match.unit or spell_unit(self._units.get(entry["name"]))
+        if unit:
+            problem, basis = None if conversion(entry, unit) else WRONG_UNIT, "stated"
+        else:
+            problem = "no unit, and the code has no usual one" if match.code.get("needs_unit") else None
+            unit, basis = match.code.get("unit", entry["unit"]), "usual"
+        return Rule(
+            term, term.problem or problem, match.target, unit, basis, match.code.get("sitting"), match.code.get("unit")
+        )
+
+    def _add_spans(self, number: int) -> None:
+        rule, self.spans[number] = self.rules[number], []
+        for low, high, unit in spans_without_unit(self.targets.entries[rule.target], rule.code_unit):
+            reader = UNCLEAR if unit is None else number if unit == rule.unit else len(self.rules)
+            if reader == len(self.rules):
+                self.rules.append(rule._replace(unit=unit, basis="inferred"))
+            self.spans[number].append((low, high, reader))
 
     def _tabulate(self) -> None:
         entries, rules = self.targets.entries, self.rules
@@ -133,7 +113,19 @@ class Plan:
             limits[number] = *(conversion(entry, rules[number].unit) or (1, 0)), *entry["range"]
         self.factor, self.offset = limits.T[:2].copy()
         self.low, self.high = limits.T[2:].astype(np.float32)
+        self.is_counted = np.array([rule.term.table is not None for rule in rules], bool)
+        self.in_feet = (self.target >= 0) & np.array([rule.unit == "[ft_i]" for rule in rules], bool)
+        self.adults_only = np.array([rule.basis == "inferred" for rule in rules], bool)
+        self.adults_only &= (self.factor > 1) & (self.factor < GROWTH)
 
-
-def _read_in(rule: Rule, unit: str) -> Rule:
-    return rule if unit == rule.unit else rule._replace(unit=unit, basis="inferred")
+        self.missing: dict[float, np.ndarray] = {}  # for each code, marks the terms in which it is no reading
+        for number in np.flatnonzero(self.kind == KINDS.index("measurement")):
+            in_own_unit = (self.factor[number], self.offset[number]) == (1, 0) or rules[number].basis == "inferred"
+            for code in (
+                ()
+                if rules[number].term.is_bound
+                else self.targets.missing_codes(rules[number].target, in_own_unit=in_own_unit)
+            ):
+                if code not in self.missing:
+                    self.missing[code] = np.zeros(len(rules), bool)
+                self.missing[code][number] = True

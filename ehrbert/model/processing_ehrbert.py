@@ -82,7 +82,8 @@ class EHRBertProcessor(ProcessorMixin):
         without: Inputs that the model does not use.
         summaries: How many of `measurements` and `codes` are summarised; None for a model without summaries.
         filter: The parameters of the Gaussian process.
-        calibration: For each target, the horizons covered and the distribution of its errors.
+        calibration: For each target, the horizons and ages covered, and the distribution of its errors.
+        readings: "routine" if the readings of inpatient and emergency visits are left out, else "all".
     """
 
     _auto_class = "AutoProcessor"  # so that saving it also saves its code
@@ -103,6 +104,7 @@ class EHRBertProcessor(ProcessorMixin):
         summaries: dict[str, int] | None = None,
         filter: dict[str, Any] | None = None,
         calibration: dict[str, Any] | None = None,
+        readings: str = "all",
     ) -> None:
         if catalogue is None or ages is None or windows is None or categories is None:
             raise ValueError("the checkpoint's processor_config.json is missing or incomplete")
@@ -120,6 +122,7 @@ class EHRBertProcessor(ProcessorMixin):
             filter,
             calibration or {},
         )
+        self.readings = readings
 
     def __call__(
         self, events: pd.DataFrame, as_of: Any = None, years: float | None = None, **kwargs: Any
@@ -129,7 +132,7 @@ class EHRBertProcessor(ProcessorMixin):
         `events` is a plain long table or MEDS events. `as_of` is the last date seen, by default each person's last.
         """
         table, people, dated = to_events(events, self.catalogue)
-        records = Records.from_events(table)
+        records = Records.from_events(table, self.readings)
         windows = self.windows_as_of(records, as_of, years, dated=dated)
         if not len(windows):
             raise ValueError("nobody in these events has a history")
@@ -180,25 +183,28 @@ class EHRBertProcessor(ProcessorMixin):
         """How many events of these histories, and how many of these people's categories, the model does not know."""
         counts, known = self.count_items(records, windows)
         found = {"events": int(counts.sum()), "unknown_events": int(counts[~known].sum())}
-        for name, ids in self.category_ids(records).items():
-            unknown = (ids == 0) & (getattr(records, name) != "") & (name not in self.without)
-            found[f"unknown_{name}"] = int(unknown[windows.person].sum())
-        return found
+        for name, ids in self.category_ids(records, windows).items():
+            unknown = (ids == 0) & (records.demographic(name, windows) != "") & (name not in self.without)
+            found[f"unknown_{name}"] = int(unknown.sum())
+        return found | {"set_aside": records.set_aside}
 
     @staticmethod
     def log_unknown(counts: dict[str, int]) -> None:
         if counts["unknown_events"]:
             message = "%s of %s events have a code or unit that the model does not know, and were left out."
             log.warning(message, f"{counts['unknown_events']:,}", f"{counts['events']:,}")
+        if count := counts["set_aside"]:
+            log.warning("Readings of inpatient and emergency visits, left out as in training: %s.", f"{count:,}")
         for name in DEMOGRAPHICS:
             if count := counts[f"unknown_{name}"]:
                 log.warning("People whose %s the model does not know, treated as not recorded: %s.", name, f"{count:,}")
 
-    def category_ids(self, records: Records) -> dict[str, np.ndarray]:
-        ids = {name: np.zeros(len(records), dtype=np.int64) for name in DEMOGRAPHICS}
+    def category_ids(self, records: Records, windows: Windows) -> dict[str, np.ndarray]:
+        ids = {name: np.zeros(len(windows), dtype=np.int64) for name in DEMOGRAPHICS}
         for name in DEMOGRAPHICS:
+            answers = records.demographic(name, windows)
             for number, category in enumerate(self.categories[name], 1):
-                ids[name][getattr(records, name) == category] = number
+                ids[name][answers == category] = number
         return ids
 
     def encode(self, records: Records, windows: Windows) -> Encoded:
@@ -211,7 +217,7 @@ class EHRBertProcessor(ProcessorMixin):
     def encode_readings(self, records: Records, windows: Windows, readings: Readings) -> Encoded:
         """`encode` in one piece, for a few people. `readings` are `concepts.read(records)`, or an edit of them."""
         birth = records.birth + (np.nan if "age" in self.without else 0)
-        columns = {f"{name}_ids": ids[windows.person] for name, ids in self.category_ids(records).items()}
+        columns = {f"{name}_ids": ids for name, ids in self.category_ids(records, windows).items()}
         summaries, evidence = self.summarise(records, windows, readings)
         if self.summaries is not None:
             columns["summaries"] = summaries
@@ -227,8 +233,8 @@ class EHRBertProcessor(ProcessorMixin):
         ahead = windows.years - self.windows["gap_years"]
         setting = np.stack([person[:, 2], person[:, 0] * person[:, 2], ahead / 2], axis=1)  # in the order of SETTING
         fixed = [setting, summarise_person(readings, windows, person[:, 0])]
-        for name, ids in self.category_ids(records).items():
-            fixed.append(ids[windows.person, None] == np.arange(1, len(self.categories[name]) + 1))
+        for name, ids in self.category_ids(records, windows).items():
+            fixed.append(ids[:, None] == np.arange(1, len(self.categories[name]) + 1))
 
         measured = readings[readings.concept < sizes["measurements"]]
         code = readings.concept - concepts.num_measurements
@@ -275,7 +281,7 @@ class EHRBertProcessor(ProcessorMixin):
         rate = 0.0 if "age" in self.without else 1 / max((high - low) / 4, 5)
         age = (np.nan_to_num(records.age(windows)).clip(low, high) - (low + high) / 2) * rate
         sign = np.array([0, *({"male": 1, "female": -1}.get(sex, 0) for sex in self.categories["sex"])])
-        sex = sign[self.category_ids(records)["sex"][windows.person]]
+        sex = sign[self.category_ids(records, windows)["sex"]]
         return np.stack([age, np.full(len(age), rate), sex], axis=1, dtype=np.float32)
 
     def filter_scores(self, values: np.ndarray, target: np.ndarray) -> np.ndarray:

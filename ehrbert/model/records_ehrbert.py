@@ -15,9 +15,14 @@ import pyarrow as pa
 
 YEAR = 365.25
 DEMOGRAPHICS = ("sex", "race", "ethnicity")
+ADULT_AGE = 18
+ACUTE_VISITS = ("VISIT//inpatient", "VISIT//emergency")
+READINGS = ("routine", "all")  # whether those of acute visits are left out
+LONGEST_STAY, LONGEST_OPEN_STAY = 365, 30  # days, with an end and without
 LONGEST_PAUSE_IN_A_STAY = 30  # days; a visit id that comes back later than this starts a new visit
 MICROSECONDS_A_DAY = 86_400_000_000
 PERSONAL = ("birth", "death", *DEMOGRAPHICS)
+PER_PERSON = ("subject_id", *PERSONAL, "stated")
 PER_EVENT = ("day", "item", "value", "starts_visit")
 PART_SIZE = 250_000  # events worked on at once
 WINDOW_SIZE = 40  # what a window adds to that
@@ -112,18 +117,21 @@ class Records:
     items: list[tuple[str, str, str]]  # the distinct (code, unit, kind)
     subject_id: np.ndarray  # [people], like the next five
     birth: np.ndarray  # NaN where unknown
-    death: np.ndarray
+    death: np.ndarray  # one without a date is put on the day after the last event
     sex: np.ndarray  # "" where unknown
     race: np.ndarray
     ethnicity: np.ndarray
+    stated: np.ndarray  # [people, DEMOGRAPHICS]: the day from which each is known
     bounds: np.ndarray  # [people + 1]: where each person's events start, and where the last one's stop
     day: np.ndarray  # [events], like the rest
     item: np.ndarray
-    value: np.ndarray
+    value: np.ndarray  # NaN for a code, and for a reading that is set aside
     starts_visit: np.ndarray
+    set_aside: int = 0  # readings of acute visits, in the whole source
 
     @classmethod
-    def from_events(cls, table: pa.Table) -> "Records":
+    def from_events(cls, table: pa.Table, readings: str = "all") -> "Records":
+        """With `readings="routine"`, the measurements of inpatient and emergency visits lose their values."""
         subject = table["subject_id"].to_numpy()
         runs = np.flatnonzero(run_starts(subject))
         subject_id, person = np.unique(subject[runs], return_inverse=True)
@@ -140,40 +148,57 @@ class Records:
             facts[name] = np.full(len(subject_id), np.nan)
             np.fmin.at(facts[name], person[rows], day[rows])
         answers = np.array([code.partition("//")[2] for code, _, _ in items], dtype=object)
-        for name in DEMOGRAPHICS:
+        stated = np.full((len(subject_id), len(DEMOGRAPHICS)), np.iinfo(np.int32).min, np.int32)
+        for number, name in enumerate(DEMOGRAPHICS):
             rows = np.flatnonzero(kind == PERSONAL.index(name))
             facts[name] = np.full(len(subject_id), "", dtype=object)
             np.maximum.at(facts[name], person[rows], answers[item[rows]])  # of two answers, one that ignores row order
+            stated[person[rows[timed[rows]]], number] = day[rows[timed[rows]]]
+        undated = person[(kind == PERSONAL.index("death")) & ~timed]
 
         rows = np.flatnonzero((kind < 0) & timed)
         rows = rows[np.argsort(timeline_key(person, day)[rows], kind="stable")]
-        person, day, visit = person[rows], day[rows], table["visit_id"].cast(pa.int64())
-        known = visit.is_valid().to_numpy()[rows]
-        return cls(
+        person, day, item, ids = person[rows], day[rows], item[rows], table["visit_id"].cast(pa.int64())
+        visit, known = ids.fill_null(0).to_numpy()[rows], ids.is_valid().to_numpy()[rows]
+        value, set_aside = table["numeric_value"].cast(pa.float32()).to_numpy()[rows], 0
+        is_stay = np.array([kind == "visit" and code in ACUTE_VISITS for code, _, kind in items], bool)
+        if readings == "routine" and is_stay.any():
+            stays = np.flatnonzero(is_stay[item])
+            acute = _of_stays(person, day, visit, known, stays, _end_days(table, rows[stays]))
+            acute = acute[~np.isnan(value[acute])]
+            value[acute], set_aside = np.nan, len(acute)
+        records = cls(
             items=items,
             subject_id=subject_id,
+            stated=stated,
             bounds=np.searchsorted(person, np.arange(len(subject_id) + 1)),
             day=day,
-            item=item[rows].astype(np.int32),
-            value=table["numeric_value"].cast(pa.float32()).to_numpy()[rows],
-            starts_visit=_visit_starts(person, day, visit.fill_null(0).to_numpy()[rows], known),
+            item=item.astype(np.int32),
+            value=value,
+            starts_visit=_visit_starts(person, day, visit, known),
+            set_aside=set_aside,
             **facts,
         )
+        undated = undated[np.isnan(records.death[undated])]
+        records.death[undated] = records.span()[1][undated] + 1
+        return records
 
     @classmethod
-    def from_shards(cls, shards: Iterable[pa.Table]) -> "Records":
+    def from_shards(cls, shards: Iterable[pa.Table], readings: str = "all") -> "Records":
         """Join shards that each hold whole people, with one shard's strings in memory at a time."""
         items: dict[tuple[str, str, str], int] = {}
-        people, events = defaultdict(list), Pile()
-        for part in map(cls.from_events, shards):
+        people, events, set_aside = defaultdict(list), Pile(), 0
+        for part in (cls.from_events(shard, readings) for shard in shards):
+            set_aside += part.set_aside
             part.item = np.array([items.setdefault(i, len(items)) for i in part.items], dtype=np.int32)[part.item]
             events.add(sizes=np.diff(part.bounds), **{name: getattr(part, name) for name in PER_EVENT})
-            for name in ("subject_id", *PERSONAL):
+            for name in PER_PERSON:
                 people[name].append(getattr(part, name))
         arrays = events.columns() | {name: np.concatenate(parts) for name, parts in people.items()}
         if len(items) <= np.iinfo(np.uint16).max:
             arrays["item"] = arrays["item"].astype(np.uint16)
-        return cls(items=list(items), bounds=np.append(0, np.cumsum(arrays.pop("sizes"))), **arrays)
+        bounds = np.append(0, np.cumsum(arrays.pop("sizes")))
+        return cls(items=list(items), bounds=bounds, set_aside=set_aside, **arrays)
 
     def __len__(self) -> int:
         return len(self.subject_id)
@@ -192,7 +217,7 @@ class Records:
         start, stop = self.bounds[people], self.bounds[people + 1] if stop is None else stop
         together = len(people) and (start[1:] == stop[:-1]).all()
         rows = slice(start[0], stop[-1]) if together else expand(start, stop)[1]
-        columns = {name: getattr(self, name)[people] for name in ("subject_id", *PERSONAL)}
+        columns = {name: getattr(self, name)[people] for name in PER_PERSON}
         columns |= {name: getattr(self, name)[rows] for name in PER_EVENT}
         return Records(items=self.items, bounds=np.append(0, np.cumsum(stop - start)), **columns)
 
@@ -237,6 +262,42 @@ class Records:
 
     def age(self, windows: Windows) -> np.ndarray:
         return (windows.cutoff - self.birth[windows.person]) / YEAR
+
+    def demographic(self, name: str, windows: Windows) -> np.ndarray:
+        """Each window's sex, race or ethnicity; "" unless it was stated by the cut-off."""
+        is_known = self.stated[windows.person, DEMOGRAPHICS.index(name)] <= windows.cutoff
+        return np.where(is_known, getattr(self, name)[windows.person], "")
+
+
+def _end_days(table: pa.Table, rows: np.ndarray) -> np.ndarray:
+    """NaN for a row without an end."""
+    if "end" not in table.column_names:
+        return np.full(len(rows), np.nan)
+    ends = table["end"].take(rows).cast(pa.timestamp("us")).cast(pa.int64())
+    return np.floor(ends.cast(pa.float64(), safe=False).to_numpy() / MICROSECONDS_A_DAY)
+
+
+def _of_stays(
+    person: np.ndarray, day: np.ndarray, visit: np.ndarray, known: np.ndarray, stays: np.ndarray, ends: np.ndarray
+) -> np.ndarray:
+    """The events that have the id of one of `stays`, or have no visit id and lie within one.
+
+    A stay without an end lasts while each next day has an event.
+    """
+    rows = np.flatnonzero((np.bincount(person[stays], minlength=person.max(initial=0) + 1) > 0)[person])
+    keys, begins = timeline_key(person[rows], day[rows]), timeline_key(person[stays], day[stays])
+    unbroken = np.flatnonzero(np.append(np.diff(keys) > 1, True))
+    run_ends = keys[unbroken[np.searchsorted(keys[unbroken], begins)]]
+    length = np.where(np.isnan(ends), np.minimum(run_ends - begins, LONGEST_OPEN_STAY), ends - day[stays])
+    reach = np.append(np.maximum.accumulate(begins + length.astype(np.int64)), np.iinfo(np.int64).min)
+    within = keys <= reach[np.searchsorted(begins, keys, side="right") - 1]
+
+    named = stays[known[stays]]
+    index, ids = pd.factorize(visit[named] * 0x3779B97F4A7C15 + person[named])
+    begun = np.full(len(ids) + 1, np.iinfo(np.int32).max)
+    np.minimum.at(begun, index, day[named])
+    linked = day[rows] >= begun[pd.Index(ids).get_indexer(visit[rows] * 0x3779B97F4A7C15 + person[rows])]
+    return rows[np.where(known[rows], linked, within)]
 
 
 def _distinct_items(table: pa.Table) -> tuple[np.ndarray, list[tuple[str, str, str]]]:

@@ -51,7 +51,11 @@ tags:
 
 # EHRBert
 
-A transformer over electronic health records, made with `ehrbert`. Research software, not a medical device.
+A model of electronic health records, made with `ehrbert`. Research software, not a medical device.
+
+Where `head` in `config.json` is `correction`, a forecast is a ridge regression on summaries of the record and on a
+Gaussian process over the person's readings, plus a small network for each target, plus a correction from networks that
+read the summaries and a transformer. With any other head, it comes from a transformer and that head alone.
 
 These weights have not been scored. For a forecasting model, `ehrbert evaluate` measures the errors.
 """
@@ -145,21 +149,27 @@ class WholeCheckpoint(PreTrainedModel):
         weights = {key: value.detach().cpu().contiguous() for key, value in weights.items()}
 
         has_own_readme = (folder / CARD).exists() and not (folder / WEIGHTS).exists()  # the user's, and no old card
-        (folder / CONFIG).unlink(missing_ok=True)  # written last, so that a save cut short is never loaded
-        write_weights(weights, folder / WEIGHTS)
-        if self.processor is not None:
-            self.processor.save_pretrained(folder)
-        entry = Path(__file__).with_name("modeling_ehrbert.py")
-        for path in {entry, *map(Path, get_relative_import_files(entry))}:
-            shutil.copyfile(path, folder / path.name)
-        if not has_own_readme:
-            (folder / CARD).write_text(UNSCORED_CARD if changed else self.card or UNSCORED_CARD, encoding="utf-8")
         if changed or not self.missing_weights:
             self.config.architectures = [type(self).__name__]
+        self.config.format_version = FORMAT_VERSION  # its processor is written with this format's settings
         self.config.auto_map, self.config.dtype = dict(AUTO_MAP), self.dtype
         self.config.custom_pipelines = json.loads(json.dumps(PIPELINES))  # a copy, since `pipeline()` edits it
         self.config.__dict__.pop("use_cache", None)  # `Trainer` sets it, so a resumed run would save another file
-        self.config.to_json_file(folder / CONFIG)
+        # Loaded weights stay mapped to their file, so that file is replaced, and never written to.
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
+            new = Path(temporary)
+            write_weights(weights, new / WEIGHTS)
+            if self.processor is not None:
+                self.processor.save_pretrained(new)
+            entry = Path(__file__).with_name("modeling_ehrbert.py")
+            for path in {entry, *map(Path, get_relative_import_files(entry))}:
+                shutil.copyfile(path, new / path.name)
+            if not has_own_readme:
+                (new / CARD).write_text(UNSCORED_CARD if changed else self.card or UNSCORED_CARD, encoding="utf-8")
+            self.config.to_json_file(new / CONFIG)
+            (folder / CONFIG).unlink(missing_ok=True)  # it arrives last, so that a save cut short is never loaded
+            for path in sorted(new.iterdir(), key=lambda path: path.name == CONFIG):
+                path.replace(folder / path.name)
         if push_to_hub:
             self.push_to_hub(kwargs.pop("repo_id", folder.name), **kwargs)
 

@@ -6,20 +6,22 @@ from typing import Any
 from unicodedata import normalize
 
 BLANK = frozenset({"", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n", ".", "-", "--", "?"})
+YES = frozenset({"yes", "y", "true", "present", "dead", "died", "deceased", "expired"})
+NO = frozenset({"no", "n", "false", "absent", "negative", "never", "denied", "alive", "living"})
 
 # UCUM code: other spellings, and OMOP concepts as OMOP/id.
 UNITS = {
-    "mm[Hg]": "mmHg|millimeter mercury column|torr|OMOP/8876|OMOP/4118323",
+    "mm[Hg]": "mmHg|millimeter mercury column|millimeter of mercury|torr|OMOP/8876|OMOP/4118323",
     "kPa": "kilopascal",
-    "mg/dL": "mg/dL{calc}|mg/dL (calc)|mg/dL calc|mg%|mg/100mL|milligram per deciliter|"
-    "OMOP/8840|OMOP/9028|OMOP/4121396",
+    "mg/dL": "mg%|mg/100mL|milligram per deciliter|OMOP/8840|OMOP/9028|OMOP/4121396",
     "mmol/L": "millimole per liter|OMOP/8753",
     "umol/L": "micromole per liter|micromol/L|OMOP/8749",
     "nmol/L": "nanomole per liter|OMOP/8736",
     "g/L": "gram per liter|OMOP/8636",
     "g/dL": "gram per deciliter|OMOP/8713",
     "mg/L": "milligram per liter|OMOP/8751",
-    "%": "percent|pct|%{HbA1c}|%{Hb}|%{total}|%Hb|% of total Hgb|OMOP/8554|OMOP/8737|OMOP/9225|OMOP/8632",
+    "%": "percent|per cent|percentage|percentage unit|percent hemoglobin|percent hemoglobin A1c|percent total|pct|"
+    "%Hb|% of total Hgb|OMOP/8554|OMOP/8737|OMOP/9225|OMOP/8632",
     "mmol/mol": "millimole per mole|OMOP/9579",
     "kg/m2": "kg/m^2|kg/m**2|kg.m-2|kg/sqm|kilogram per square meter|OMOP/9531",
     "cm": "centimeter|centimeters|centimetre|centimetres|OMOP/8582",
@@ -29,7 +31,7 @@ UNITS = {
     "[ft_i]": "[ft_us]|ft|foot|feet|OMOP/9306",
     "kg": "kgs|kilogram|kilograms|OMOP/9529",
     "g": "gram|grams|OMOP/8504",
-    "[lb_av]": "[lb_us]|[lbf_av]|lb|lbs|pound|pounds|pound (US)|OMOP/8739|OMOP/9346",
+    "[lb_av]": "[lb_us]|[lbf_av]|lb|lbs|pound|pounds|OMOP/8739|OMOP/9346",
     "[oz_av]": "oz|ounce|ounces|OMOP/9373",
     "/min": "bpm|{beats}/min|beats/min|1/min|OMOP/8541",
     "U/L": "unit per liter|OMOP/8645",
@@ -38,18 +40,27 @@ UNITS = {
     "mL/min/{1.73_m2}": "mL/min/1.73m2|mL/min/1.73m^2|mL/min/{1.73m2}",
 }
 
+
+def _detailed(first: int, last: int) -> str:
+    """A range of OMOP's detailed races, such as Chinese, which lie under the main ones."""
+    return "|".join(str(38_003_000 + number) for number in range(first, last + 1))
+
+
 CATEGORIES = {
     "sex": {
         "female": "f|woman|w|2|8532|45878463|248152002|SexAtBirth_Female",
         "male": "m|man|1|8507|45880669|248153007|SexAtBirth_Male",
     },
     "race": {
-        "white": "caucasian|8527|2106-3|5",
-        "black": "black or african american|black/african american|african american|8516|38003598|38003599|2054-5|3",
-        "asian": "8515|2028-9|2",
-        "native": "american indian or alaska native|american indian/alaska native|american indian|8657|1002-5|1",
-        "pacific": "hawaiian|pacific islander|native hawaiian or other pacific islander|8557|2076-8|4",
-        "mena": "middle eastern or north african|38003615|2118-8",
+        "white": f"caucasian|8527|2106-3|5|{_detailed(614, 614)}",
+        "black": "black or african american|black/african american|african american|8516|2054-5|3|"
+        + _detailed(598, 609),
+        "asian": f"8515|2028-9|2|{_detailed(574, 597)}",
+        "native": "american indian or alaska native|american indian/alaska native|american indian|8657|1002-5|1|"
+        + _detailed(572, 573),
+        "pacific": "hawaiian|pacific islander|native hawaiian or other pacific islander|8557|2076-8|4|"
+        + _detailed(610, 613),
+        "mena": f"middle eastern or north african|2118-8|{_detailed(615, 616)}",
         "multiple": "mixed|multiracial|more than one population|two or more races|2000000008",
         "other": "other race|another single population|8522|2000000001|2131-1",
     },
@@ -58,9 +69,12 @@ CATEGORIES = {
         "not_hispanic": "non-hispanic|not hispanic or latino|non-hispanic or latino|38003564|2186-5",
     },
     "visit": {
-        "inpatient": "ip|imp|acute|nonac|erip|hospital_admission|9201|262|8717",
-        "outpatient": "op|amb|ambulatory|wellness|urgentcare|9202|581477|8756|8782",
-        "emergency": "er|emer|ed_registration|9203|8870",
+        "inpatient": "ip|imp|acute|nonac|erip|hospital_admission|icu|intensive care|admission|hospitalization|"
+        "hospitalisation|inpatient visit|inpatient hospital|emergency room and inpatient visit|"
+        "9201|262|8717|32037|581379",
+        "outpatient": "op|amb|ambulatory|wellness|urgentcare|outpatient visit|9202|581477|8756|8782",
+        "emergency": "er|ed|emer|ed_registration|emergency room|emergency department|emergency room visit|"
+        "emergency room hospital|9203|8870|581381",
     },
 }
 
@@ -84,7 +98,7 @@ def _unit_key(text: str) -> str:
 
 
 UNIT_SPELLINGS = {_unit_key(other): unit for unit, others in UNITS.items() for other in [unit, *others.split("|")]}
-_NO_UNIT = BLANK | {"unk", "unknown", "nomatchingconcept", "omop/0", "0"}
+_NO_UNIT = BLANK | {"unk", "unknown", "nomatchingconcept", "omop/0", "0", "@"}  # @ is i2b2's
 _CATEGORY_SPELLINGS = {
     kind: {squeeze(other): name for name, others in names.items() for other in [name, *others.split("|")]}
     for kind, names in CATEGORIES.items()
@@ -92,7 +106,10 @@ _CATEGORY_SPELLINGS = {
 
 
 def known_unit(text: str) -> str | None:
-    return UNIT_SPELLINGS.get(_unit_key(text))
+    """A remark on a unit changes nothing: UCUM's {sitting}, or the (US) of `inch (US)`."""
+    key = _unit_key(text)
+    plain = re.sub(r"\{[^{}]*\}|\([^()]*\)$|calc(ulated)?$", "", key).replace("tre", "ter")
+    return UNIT_SPELLINGS.get(key) or UNIT_SPELLINGS.get(re.sub(r"(gram|mole|meter)s", r"\1", plain))
 
 
 @lru_cache(maxsize=4096)
@@ -100,7 +117,7 @@ def spell_unit(text: str | None) -> str | None:
     """The UCUM spelling of a known unit, any other unit as it is, or None for no unit."""
     if text is None or _unit_key(text) in _NO_UNIT:
         return None
-    return known_unit(text) or text.strip().removeprefix("UCUM/")
+    return known_unit(text) or known_unit(f"OMOP/{text.removesuffix('.0')}") or text.strip().removeprefix("UCUM/")
 
 
 def spell_category(kind: str, *values: Any) -> str | None:
@@ -131,10 +148,17 @@ def is_blood_pressure(code: str | None) -> bool:
     return bool(code and _BLOOD_PRESSURE.fullmatch(squeeze(code)))
 
 
+_DEATH = re.compile(r"(meds|source)?(death|died|deceased)|(snomed)?(419620001|419099009)|omop(4306655|434489)")
+
+
+def is_death(code: str | None) -> bool:
+    return bool(code and _DEATH.fullmatch(squeeze(code)))
+
+
 _KINDS = {
     "drug": r"rxnorm|ndc|atc|cvx|drug|medication|prescription|infusion_start|med\b|rx\b",
     "condition": r"icd-?(9|10|11)?(cm|gm)?\b|snomed|condition|diagnos|dx\b|problem",
-    "measurement": r"measurement|lab\b|labs\b|laboratory|vital",
+    "measurement": r"measurement|loinc|lab\b|labs\b|laboratory|vital",
     "visit": r"visit(s|_occurrence|_detail)?\b|encounters?\b|hospital_admission|ed_registration",
     "other": r"procedure|observation|device|note|other",
 }

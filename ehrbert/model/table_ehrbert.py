@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .forecasting_ehrbert import centre_and_spread, covers, distributions
+from .forecasting_ehrbert import centre_and_spread, covers, distributions, entries_of, thresholds_of
 from .inference_ehrbert import run_model
 from .processing_ehrbert import Encoded
-from .records_ehrbert import Records
+from .records_ehrbert import ADULT_AGE, Records
 
 REFUSALS = ("", "no birth date or age", "the record holds a death", "nothing in the history that the model knows")
+AGE_MARGIN, CHILD_AGE_MARGIN = 10, 2  # years beyond a target's ages in which it is still forecast
 
 
 @dataclass
@@ -92,9 +93,12 @@ class Forecaster:
             return column
 
         # Laid out before the distributions are, so that each large column is made once.
+        age_note, age_notes, too_far, is_child = _judge_ages(processor, age)
         mean, spread = np.full((2, len(people), len(outputs)), np.nan)
-        mean[row], spread[row] = np.where(covered, outlook.mean[own], np.nan), outlook.spread[own]
+        mean[row], spread[row] = np.where(covered & ~too_far, outlook.mean[own], np.nan), outlook.spread[own]
         found = distributions(processor, mean, spread)
+        for chances in (found.probabilities or {}).values():
+            chances[row[is_child]] = np.nan
 
         def by_target(values: Any) -> np.ndarray:
             if np.array_equal(outputs, np.arange(len(names))):
@@ -103,18 +107,17 @@ class Forecaster:
             column[:, outputs] = values
             return column.ravel()
 
-        low, high = processor.ages
         notes = [
             *REFUSALS,
             "no events" + ("" if self.as_of is None else " on or before this date"),
             "too few labels in training for this target",
             "too few labels in training for this horizon",
-            f"outside the ages of training ({low:g} to {high:g})",
         ]
-        no_events, no_target, no_horizon, outside = range(len(REFUSALS), len(notes))
-        note = np.full((len(people), len(names)), no_events, np.int8)
+        no_events, no_target, no_horizon, first_age_note = range(len(REFUSALS), len(notes) + 1)
+        notes += age_notes
+        note = np.full((len(people), len(names)), no_events, np.int16)
         note[row] = no_target
-        note[np.ix_(row, outputs)] = np.where(covered, outside * ((age < low) | (age > high))[:, None], no_horizon)
+        note[np.ix_(row, outputs)] = np.where(covered, first_age_note + age_note, no_horizon)
         note[row[refusal > 0]] = refusal[refusal > 0, None]
         target, days = (
             np.tile(np.arange(len(names)), len(people)),
@@ -136,3 +139,27 @@ class Forecaster:
         return pd.DataFrame(
             columns | {name: by_target(probabilities.pop(name)) for name in list(probabilities)}, copy=False
         )
+
+
+def _judge_ages(processor: Any, age: np.ndarray) -> tuple[np.ndarray, list[str], np.ndarray, np.ndarray]:
+    """For each person and output, a place among some notes; those notes; who is too far from an output's ages for
+    a forecast, [people, outputs]; and who is too young for thresholds.
+
+    A checkpoint of format 1 does not know each target's ages. It refuses nobody, and only adds a note.
+    """
+    place, notes = np.zeros((len(age), len(processor.targets)), np.int16), [""]
+    too_far, is_child = np.zeros(place.shape, bool), np.zeros(len(age), bool)
+    for number, entry in enumerate(entries_of(processor)):
+        own = processor.calibration[entry["name"]].get("ages")
+        low, high = own or processor.ages
+        if own:
+            youngest = max(low - AGE_MARGIN, min(low - CHILD_AGE_MARGIN, ADULT_AGE))
+            too_far[:, number], is_child = (age < youngest) | (age > high + AGE_MARGIN), age < ADULT_AGE
+        cases = {
+            f"too far outside the ages of training for this target ({low:g} to {high:g})": too_far[:, number],
+            f"outside the ages of training ({low:g} to {high:g})": (age < low) | (age > high),
+            f"under {ADULT_AGE}, so the adult thresholds do not apply": is_child & bool(thresholds_of(entry)),
+        }
+        place[:, number] = np.select(list(cases.values()), len(notes) + np.arange(len(cases)))
+        notes += cases
+    return place, notes, too_far, is_child

@@ -1,18 +1,13 @@
-"""Recognise the targets among a source's terms, and settle the scale of values that come without a unit."""
+"""Recognise the targets among a source's terms, and say which unit a value without one can only be in."""
 
 import math
 import re
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from .parsing_ehrbert import InputError
-from .rows_ehrbert import Term
 from .spelling_ehrbert import UNIT_SPELLINGS, squeeze
 
 Entry = dict[str, Any]  # one target or part of the catalogue
-COHORT = 20  # people; fewer could all be unusual
-CLUSTER = 10  # values; fewer could all be slips
+EVERY_MEASUREMENT = "*"
 
 
 class Match(NamedTuple):
@@ -27,6 +22,7 @@ class Targets:
     def __init__(self, catalogue: dict[str, Any]) -> None:
         self.entries: list[Entry] = catalogue["targets"] + catalogue["parts"]
         self.places = {entry["name"]: place for place, entry in enumerate(self.entries)}
+        self._missing: dict[str, list[float]] = catalogue.get("missing", {})
         self._codes: dict[str, Match] = {}
         self._names: dict[str, int] = {}
         for place, entry in enumerate(self.entries):
@@ -35,7 +31,9 @@ class Targets:
             for code in entry["codes"]:
                 match = Match(place, code)
                 if "code" in code:
-                    self._codes[code["code"].lower()] = self._codes[code["code"].lower().rpartition("/")[2]] = match
+                    bare = code["code"].lower().rpartition("/")[2]
+                    self._codes[bare] = Match(place, {}) if bare == entry["name"] else match  # any weight, not PPI's
+                    self._codes[code["code"].lower()] = match
                 if "concept_id" in code:
                     self._codes[f"omop/{code['concept_id']}"] = match
         self._starts = tuple(self._names)
@@ -48,6 +46,12 @@ class Targets:
         if not code:
             return None
         return self._codes.get(f"omop/{code}") or self._by_name(code)
+
+    def missing_codes(self, target: int, *, in_own_unit: bool) -> list[float]:
+        """The user's codes, and for values in a target's own unit or in none, the conventional ones."""
+        entry: Entry = self.entries[target] if target >= 0 else {"name": ""}
+        conventional = entry.get("missing", []) if in_own_unit else []
+        return [*self._missing.get(EVERY_MEASUREMENT, []), *self._missing.get(entry["name"], []), *conventional]
 
     def _by_name(self, text: str) -> Match | None:
         key = squeeze(text)
@@ -69,90 +73,47 @@ def _unit_spelt(key: str, entry: Entry) -> str | None:
 def conversion(entry: Entry, unit: str | None) -> tuple[float, float] | None:
     """The factor and offset that take `unit` to the target's own."""
     for known, (factor, offset) in {**entry["units"], entry["unit"]: (1, 0)}.items():
-        if unit and known.lower() == unit.lower():
+        if unit and known.lower() in (unit.lower(), re.sub(r"\{.*\}", "", unit.lower())):
             return factor, offset
     return None
 
 
-class Spread(NamedTuple):
-    """The values of one code that have no unit: distinct values, rising, and how often each occurs."""
+class Span(NamedTuple):
+    """Values from `low` to `high` are in `unit`. None means that they could be in several."""
 
-    values: np.ndarray
-    counts: np.ndarray
-    people: int
-
-    def median(self, chosen: np.ndarray | slice = slice(None)) -> float:
-        total = np.cumsum(self.counts[chosen])
-        return float(self.values[chosen][np.searchsorted(total, total[-1] / 2)])
+    low: float
+    high: float
+    unit: str | None
 
 
-class Scale(NamedTuple):
-    """Values are in `unit`, except that those below `cut` are in `unit_below`."""
+def spans_without_unit(entry: Entry, code_unit: str | None = None) -> list[Span]:
+    """How to read a value that states no unit: by the first span that holds it, whatever any other row says.
 
-    unit: str
-    cut: float = -math.inf
-    unit_below: str | None = None
+    `code_unit` is one that the code implies, as LOINC's codes in moles do.
+    """
 
-
-def settle_scale(entry: Entry, term: Term, usual: str, spread: Spread) -> Scale:
-    """The unit of values that state none. It leaves the code's `usual` unit only where that cannot be right."""
-    total = spread.counts.sum()
-    if not total:
-        return Scale(usual)
-    others = [unit for unit in (entry["unit"], *entry["scales"]) if unit != usual]
-
-    def within(band: str, unit: str, values: Any) -> Any:
+    def band(name: str, unit: str) -> tuple[float, float]:
         factor, offset = entry["units"].get(unit, (1, 0))
-        return (entry[band][0] <= values * factor + offset) & (values * factor + offset <= entry[band][1])
+        return (entry[name][0] - offset) / factor, (entry[name][1] - offset) / factor
 
-    def centre(unit: str) -> float:
-        factor, offset = entry["units"].get(unit, (1, 0))
-        return (sum(entry["typical"]) / 2 - offset) / factor
+    def passes_in(unit: str, other: str) -> bool:
+        """Whether an ordinary value in `unit` is a plausible one in `other`, as with kg and lb."""
+        (low, high), (least, most) = band("typical", unit), band("range", other)
+        return least <= (math.sqrt(low * high) if low > 0 else (low + high) / 2) <= most
 
-    def overlap(unit: str, other: str) -> bool:
-        """Whether an ordinary value in one would pass in the other, as with kg and lb."""
-        return within("range", unit, centre(other)) or within("range", other, centre(unit))
-
-    def near_typical(margin: float) -> bool:
-        factor, offset = entry["units"].get(usual, (1, 0))
-        return entry["typical"][0] / margin < median * factor + offset < entry["typical"][1] * margin
-
-    def refuse(cause: str) -> InputError:
-        return InputError(
-            f"{term.table or 'the data'}: the {entry['name']} values of code {term.code} have no unit, and {cause}; "
-            f"add a unit column, or state one with --unit {entry['name']}=UNIT"
-        )
-
-    median = spread.median()
-    possible = [unit for unit in (usual, *others) if within("range", unit, median)]
-    typical = [unit for unit in possible if within("typical", unit, median)]
-    unrivalled = not typical and near_typical(1.75) and not any(overlap(usual, other) for other in others)
-    if usual in typical or possible == [usual] or (usual in possible and unrivalled):
-        main = usual
-    elif not possible:
-        if total < CLUSTER:
-            return Scale(usual)  # a few slips, which the range check counts
-        raise refuse(f"most are implausible in {' and in '.join((usual, *others))}")
-    elif len(typical) == 1 and (usual not in possible or (spread.people >= COHORT and not near_typical(1.35))):
-        main = typical[0]
-    else:
-        raise refuse(f"could be in {' or '.join(dict.fromkeys((usual, *possible)))}")
-
-    scale = Scale(main)
-    for other in (unit for unit in (usual, *others) if unit != main):
-        if overlap(main, other):  # a mixture can be seen, but not taken apart
-            beyond = (spread.values - centre(other)) * (centre(other) - centre(main)) > 0
-            count = spread.counts[beyond & within("range", other, spread.values)].sum()
-            if count > 0.05 * total and (count >= 2 or spread.people == 1):
-                raise refuse(f"seem to be partly in {main} and partly in {other}")
+    own, implied = entry["unit"], [Span(*band("range", code_unit), code_unit)] if code_unit else []
+    scales = [unit for unit in entry["scales"] if conversion(entry, unit) != (1, 0)]
+    if any(passes_in(own, unit) or passes_in(unit, own) for unit in scales):
+        return [*implied, Span(-math.inf, math.inf, None)]
+    doubtful, clear = [], []
+    for unit in scales:
+        (low, high), (usual_low, usual_high) = band("range", unit), band("typical", unit)
+        rivals = [band("typical", other) for other in entry["units"] if entry["units"][other] != entry["units"][unit]]
+        if any(start <= usual_high and usual_low <= end for start, end in rivals):  # as with mmol/L and g/L of HDL
             continue
-        foreign = within("range", other, spread.values) & ~within("range", main, spread.values)
-        count = spread.counts[foreign].sum()
-        if count < 2 or count < 0.02 * total or not within("typical", other, spread.median(foreign)):
-            continue
-        if count >= CLUSTER and scale.unit_below is None and centre(main) * centre(other) > 0:
-            below, above = sorted((main, other), key=centre)
-            scale = Scale(above, math.sqrt(centre(main) * centre(other)), below)
-        elif count >= 0.2 * total or count >= CLUSTER:
-            raise refuse(f"seem to be partly in {main} and partly in {other}")
-    return scale
+        low = max([low, *(end for _, end in rivals if end < usual_low)])
+        high = min([high, *(start for start, _ in rivals if start > usual_high)])
+        clear.append(Span(low, high, unit))
+        doubtful.append(Span(max(low, entry["range"][0]), min(high, entry["typical"][0] / 2), None))  # glucose 25
+    unclear = [Span(*band("range", unit), None) for unit in scales]
+    return [*implied, *doubtful, Span(*band("range", own), own), *clear, *unclear]

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from .records_ehrbert import YEAR, Records, Windows, expand, first_of_run, run_starts, timeline_key
+from .spelling_ehrbert import spell_unit
 
 SPECIAL_TOKENS = {
     "pad_token": "[PAD]",
@@ -31,7 +32,7 @@ def measurement_name(code: str, unit: str) -> str:
 
 
 def digest(code: str) -> str:
-    """How a group lists a rare member: it can be matched, and cannot be read."""
+    """How a checkpoint of format 1 lists a rare member of a group. It can be reversed, so none is written now."""
     return "#" + hashlib.blake2b(code.encode(), digest_size=6).hexdigest()
 
 
@@ -75,6 +76,7 @@ class Concepts:
         for number, entry in enumerate(measurements):
             for code in (entry["code"], *entry["aliases"]):
                 self.index[code, entry["unit"]] = [number]
+                self.index.setdefault((code, spell_unit(entry["unit"]) or ""), [number])  # if it is spelt otherwise now
             self.mean[number], self.std[number], self.is_target[number] = entry["mean"], entry["std"], entry["target"]
             self.edges[number, : len(entry["edges"])] = entry["edges"]
             tokens = [vocab[token] for token in decile_tokens(self.names[number], entry["edges"])]

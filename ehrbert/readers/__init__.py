@@ -117,10 +117,12 @@ def _from_folder(folder: Path, options: Options, workdir: Path | None) -> Extrac
 
 def _reuse(prepared: Prepared, options: Options, workdir: Path | None) -> Prepared:
     """Events that were cleaned for other targets are cleaned again, as any MEDS source is."""
-    if options.columns or options.vocabulary or options.schema or options.date_order or options.decimal:
+    if any((options.columns, options.vocabulary, options.schema, options.date_order, options.decimal, options.units)):
         log.warning("%s is prepared already, so the options for reading a source have no effect", prepared.name)
-    if options.targets is None or options.catalogue() == prepared.catalogue:
+    if options.targets is None:
+        options = dataclasses.replace(options, targets=prepared.catalogue)
+    if options.catalogue() == prepared.catalogue:
         return prepared
-    log.info("Cleaning %s again, since it was prepared for other targets", prepared.name)
+    log.info("Cleaning %s again, since it was prepared for other targets or missing values", prepared.name)
     again = assemble(meds.from_prepared(prepared, options), prepared.name, options.catalogue(), options.units, workdir)
     return dataclasses.replace(again, people=prepared.people, dated=prepared.dated)

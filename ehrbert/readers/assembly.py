@@ -15,10 +15,12 @@ from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import assign_splits
 from ehrbert.errors import EHRBertError
 from ehrbert.events import CODES, SCHEMA
-from ehrbert.model.cleaning_ehrbert import ROW, clean, outcomes
+from ehrbert.model.cleaning_ehrbert import ROW, clean
+from ehrbert.model.doubts_ehrbert import check_counts
 from ehrbert.model.events_ehrbert import people_frame
 from ehrbert.model.plan_ehrbert import Plan
-from ehrbert.model.targets_ehrbert import Spread, Targets
+from ehrbert.model.tally_ehrbert import outcomes
+from ehrbert.model.targets_ehrbert import Targets
 from ehrbert.prepared import Prepared, write_shard
 from ehrbert.readers.audit import audit_tables, audit_targets, note_facts
 from ehrbert.readers.extract import Extract, blaming
@@ -36,7 +38,6 @@ def assemble(
         plan = Plan(
             extract.name_terms(stage.terms), Targets(catalogue.to_dict()), units=dict(units), linked=extract.linked
         )
-        plan.settle(stage.map(partial(_survey, plan)) if plan.unsettled else [])
         shards = stage.map(partial(_clean_shard, plan, folder and folder.resolve()))
     counts = np.zeros((len(plan.rules), len(outcomes(plan))), np.int64)
     for shard in shards:
@@ -47,6 +48,8 @@ def assemble(
         raise EHRBertError(f"{name}: holds no people")
     if people.subject_id.duplicated().any():
         raise EHRBertError(f"{name}: two different person ids hash to the same subject id; rename one of them")
+    with blaming(name):
+        doubts = check_counts(plan, counts, len(people))
     people["split"] = assign_splits(people.person_id)
     if len(extract.splits):
         people["split"] = people.subject_id.map(extract.splits).fillna(people.split).astype(people.split.dtype)
@@ -59,14 +62,10 @@ def assemble(
         codes=_codes(plan, counts, extract),
         audit=audit_tables(plan, counts, extract),
         target_audit=audit_targets(plan, counts),
-        notes=[*note_facts(plan, counts, len(people)), *extract.notes],
+        notes=[*doubts, *note_facts(plan, counts, len(people)), *extract.notes],
         parts=[shard.events for shard in shards if shard.events is not None],
         load_hierarchy=extract.load_hierarchy,
     )
-
-
-def _survey(plan: Plan, _: int, records: np.ndarray) -> list[Spread]:
-    return plan.survey(records)
 
 
 class _Shard(NamedTuple):

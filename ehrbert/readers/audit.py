@@ -6,11 +6,12 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from ehrbert.model.cleaning_ehrbert import CONTRADICTS, outcomes
 from ehrbert.model.plan_ehrbert import KEPT, KINDS, Plan, Rule
+from ehrbert.model.tally_ehrbert import CONTRADICTS, NOT_ONE_PERSON, SECOND_SEX, outcomes
 from ehrbert.model.targets_ehrbert import Entry, conversion
 from ehrbert.readers.extract import Extract
 
+BOUND = "bound read as its limit"
 FREQUENT = 5  # rows that a look-alike needs to be listed
 LOOK_ALIKES = 5  # listed for each target
 
@@ -21,10 +22,13 @@ def audit_tables(plan: Plan, counts: np.ndarray, extract: Extract) -> pd.DataFra
     totals = Counter({(table, f"dropped: {reason}"): rows for (table, reason), rows in (+extract.skipped).items()})
     for number, outcome in np.argwhere(counts):
         if table := plan.rules[number].term.table:
-            totals[table, names[outcome]] += int(counts[number, outcome])
+            is_bound = (
+                not outcome and plan.rules[number].term.is_bound and plan.rules[number].term.kind == "measurement"
+            )
+            totals[table, f"{KEPT}: {BOUND}" if is_bound else names[outcome]] += int(counts[number, outcome])
     tables = list(dict.fromkeys([*extract.tables, *sorted(table for table, _ in totals)]))
     totals.update({(table, KEPT): 0 for table in tables})
-    order = sorted(totals, key=lambda key: (tables.index(key[0]), key[1] != KEPT, key[1]))
+    order = sorted(totals, key=lambda key: (tables.index(key[0]), not key[1].startswith(KEPT), key[1]))
     return pd.DataFrame([(*key, totals[key]) for key in order], columns=["table", "outcome", "rows"])
 
 
@@ -60,21 +64,23 @@ def audit_targets(plan: Plan, counts: np.ndarray) -> pd.DataFrame:
 
 def note_facts(plan: Plan, counts: np.ndarray, people: int) -> list[str]:
     """Facts about people come with rows that are counted for something else, so their gaps are told apart."""
-    notes, contradicted = [], outcomes(plan).index(CONTRADICTS)
+    notes, place = [], outcomes(plan).index
     for kind, name in (("birth", "birth date"), ("sex", "sex")):
         own = counts[plan.kind == KINDS.index(kind)].sum(axis=0)
         if own[0] < people:
             notes.append(f"People whose {name} is not known: {people - own[0]:,}")
-        if own[contradicted]:
-            notes.append(f"Some people have more than one {name}; the one on their earliest row is used.")
+        if own[place(CONTRADICTS)] or own[place(SECOND_SEX)]:
+            notes.append(f"Some people have more than one {name}; the earliest that is borne out is used.")
+        if torn := own[place(NOT_ONE_PERSON)]:
+            notes.append(f"Ids whose rows disagree so much on the birth that none is used: {torn:,}")
     return notes
 
 
 def _how_kept(rule: Rule, entry: Entry) -> str:
     if rule.basis == "derived":
         return "kept: derived"
-    how = {"stated": "", "usual": f"{rule.unit} assumed", "inferred": f"{rule.unit} inferred from the values"}[
+    how = {"stated": "", "usual": f"{rule.unit} assumed", "inferred": f"{rule.unit} inferred from the value"}[
         rule.basis
     ]
     done = "converted" if conversion(entry, rule.unit) != (1, 0) else ""
-    return f"kept: {', '.join(filter(None, (done, how)))}".removesuffix(": ")
+    return f"kept: {', '.join(filter(None, (done, how, BOUND * rule.term.is_bound)))}".removesuffix(": ")

@@ -23,7 +23,8 @@ from ehrbert.model.parsing_ehrbert import InputError
 from ehrbert.readers import spark, vocabulary
 from ehrbert.readers.exports import omop
 from ehrbert.readers.extract import Extract
-from ehrbert.readers.files import coalesced, header_key
+from ehrbert.readers.files import coalesced, header_key, without_values
+from ehrbert.readers.omop_rows import BOUND_SIGNS
 from ehrbert.readers.options import Options
 
 ENGINES = {
@@ -76,8 +77,8 @@ class Address:
         return cls(ENGINES[scheme], f"{scheme}://{re.split('[?;&#]', place)[0]}", f"{scheme}://{rest}", tuple(secrets))
 
     @contextmanager
-    def explaining(self) -> Iterator[None]:
-        """Each driver has its own errors, and some quote the URL."""
+    def explaining(self, *, rows: bool = False) -> Iterator[None]:
+        """Each driver has its own errors. Some quote the URL, and while `rows` are read, some quote a value."""
         try:
             yield
         except (EHRBertError, InputError, MemoryError):
@@ -90,7 +91,8 @@ class Address:
             cause = str(error).strip() or type(error).__name__
             for secret in sorted(self.secrets, key=len, reverse=True):
                 cause = cause.replace(secret, "***")
-            raise EHRBertError(f"{self.name}: {cause.splitlines()[0][:300]}") from None
+            cause = cause.splitlines()[0]
+            raise EHRBertError(f"{self.name}: {(without_values(cause) if rows else cause)[:300]}") from None
 
 
 class DuckDBFile:
@@ -158,9 +160,7 @@ class DatabaseTable:
             # SQLite's declared types promise nothing, and not every decimal type fits Arrow's.
             as_text = self.address.engine == "sqlite" or self._column(name).type().is_decimal()
             picked[name] = self._column(name).cast("string") if as_text else self._column(name)
-        table = (
-            self.table.filter(self._column("value_as_number").notnull()) if "value_as_number" in picked else self.table
-        )
+        table = self.table.filter(self._has_value()) if "value_as_number" in picked else self.table
         conditions, longest = [], max(self.allowed, key=lambda name: len(self.allowed[name]), default=None)
         for name in self.allowed.keys() - {longest}:
             conditions.append(self._among(name, list(self.allowed[name])))
@@ -179,8 +179,16 @@ class DatabaseTable:
             return column.isin([f"{value}{tail}" for value in values for tail in ("", ".0")])
         return column.isin([int(value) for value in values])
 
+    def _has_value(self) -> Any:
+        """A bound such as >14 may stand in the source value alone."""
+        found = self._column("value_as_number").notnull()
+        if "value_source_value" not in self.columns:
+            return found
+        sign = self._column("value_source_value").cast("string").fill_null("").substr(0, 1)
+        return found | sign.isin(list(BOUND_SIGNS)).fill_null(False)
+
     def without_value(self) -> Any:
-        return self.table.filter(self._column("value_as_number").isnull()).aggregate(total=ibis._.count())
+        return self.table.filter(~self._has_value()).aggregate(total=ibis._.count())
 
     def count_skipped(self, columns: Collection[str]) -> None:
         """Rows without a value are counted in the engine and stay there."""
@@ -194,7 +202,7 @@ class DatabaseTable:
             yield from self._fetch(expression)
 
     def _fetch(self, expression: Any) -> Iterator[Columns]:
-        with self.address.explaining():
+        with self.address.explaining(rows=True):
             if self.address.engine == "spark":  # Ibis would take the rows through pandas, and ids through floats
                 yield from coalesced(
                     self.connection._session.sql(self.connection.compile(expression)).toArrow().to_batches()
@@ -243,7 +251,9 @@ def from_database(source: Any, options: Options, workdir: Path | None) -> tuple[
             tables[name].count_skipped(columns)
             extract.count_skipped(name, tables[name])
             queries[name] = connection.compile(next(tables[name].expressions(columns)))
-        extract.stage = partial(spark.SparkStage, session, queries, options.habits(), address.explaining)
+        extract.stage = partial(
+            spark.SparkStage, session, queries, options.habits(), partial(address.explaining, rows=True)
+        )
         if not given:  # its scratch files go with `workdir`, so it cannot be kept for later
             extract.close = on_failure.pop_all().close
     return address.name, extract

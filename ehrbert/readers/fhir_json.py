@@ -1,5 +1,6 @@
 """Flatten FHIR JSON into rows with their references resolved. DuckDB does the parsing and the joins."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns
+from ehrbert.readers.fhir_history import merge_patients, remove_outdated
 from ehrbert.readers.files import coalesced, open_bytes
 
 BLOCK = 16 << 20  # bytes of JSON parsed at a time
@@ -19,7 +21,8 @@ PARSING_MEMORY = 12  # more, for each byte of JSON in hand
 MAX_NESTING = 5  # of bundles in bundles
 
 _DATES = "effectiveDateTime effectivePeriod.start effectiveInstant onsetDateTime onsetPeriod.start recordedDate"
-_DATES += " assertedDate dateRecorded authoredOn dateWritten whenHandedOver dateAsserted period.start issued birthDate"
+_DATES += " assertedDate dateRecorded authoredOn dateWritten whenHandedOver whenPrepared dateAsserted"
+_DATES += " period.start issued birthDate"
 # Each column takes the first of its paths that is present. They cover R4 and STU3.
 _VALUE_PATHS = {
     "code": "code medicationCodeableConcept",
@@ -32,7 +35,9 @@ _PATHS = _VALUE_PATHS | {
     "type": "resourceType",
     "id": "id",
     "status": "status",
-    "verification": "verificationStatus.coding[0].code verificationStatus",
+    "verification": "verificationStatus",
+    "intent": "intent",
+    "ingredient": "ingredient[0].itemCodeableConcept",
     "negated": "doNotPerform notGiven",
     "taken": "taken",
     "subject": "subject.reference patient.reference",
@@ -42,10 +47,17 @@ _PATHS = _VALUE_PATHS | {
     "medication": "medicationReference.reference",
     "medication_identifier": "medicationReference.identifier",
     "time": _DATES,
+    "recorded": "recordedDate assertedDate dateRecorded dateAsserted",
+    "until": "period.end",
+    "version": "meta.versionId",
+    "updated": "meta.lastUpdated response.lastModified",
+    "method": "request.method",
+    "request": "request.url",
+    "is_dead": "deceasedBoolean",
     "setting": "class.code class",
     "gender": "gender",
     "death": "deceasedDateTime",
-    **{name: name for name in ("component", "contained", "extension", "identifier")},
+    **{name: name for name in ("component", "contained", "extension", "identifier", "link")},
 }
 
 _MACROS = r"""
@@ -61,6 +73,11 @@ CREATE MACRO reference_key(link) AS CASE
 CREATE MACRO extension_codes(extensions, pattern) AS array_to_string(regexp_extract_all(
     array_to_string(list_filter(items(extensions), lambda item: regexp_matches(item ->> 'url', pattern)), ''),
     '"(?:code|valueCode)":"([^"]*)"', 1), ';');
+-- A detailed code, such as Lebanese beside White, adds no second answer.
+CREATE MACRO main_codes(extensions, pattern) AS coalesce(nullif(extension_codes(
+    list_filter(items(extensions), lambda outer_item: regexp_matches(outer_item ->> 'url', pattern))[1] ->> 'extension',
+    '^ombCategory$'), ''), extension_codes(extensions, pattern));
+CREATE MACRO drug_code(item) AS coalesce(item ->> 'code', item ->> '$.ingredient[0].itemCodeableConcept');
 """
 
 
@@ -75,11 +92,18 @@ def _extracted(paths: dict[str, str], json: str, source: str, keep: str) -> str:
     return f"SELECT {keep}, {', '.join(picks)} FROM (SELECT {keep}, {found} AS found FROM {source})"
 
 
+# A condition or a statement is known from when it was recorded, if that is later than its onset.
 _RESOURCES = f"""
-SELECT document, type, status, verification, negated, taken, time, value, unit_code, unit_text, comparator, setting,
-    gender, death, component, reference_key(url) AS url, coalesce(id, reference_key(url)) AS id,
-    coalesce(list_filter(items(contained), lambda item: '#' || (item ->> 'id') = medication)[1] ->> 'code', code)
-        AS code,
+SELECT document, type, status, intent, negated, taken, until, value, unit_code, unit_text, comparator, setting,
+    gender, death, is_dead, component, reference_key(url) AS url, coalesce(id, reference_key(url)) AS id,
+    regexp_extract(verification, 'entered-in-error|refuted') AS verification,
+    greatest(time, recorded) AS time,
+    try_cast(version AS BIGINT) AS version, try_cast(updated AS TIMESTAMPTZ) AS updated,
+    CASE WHEN method = 'DELETE' THEN regexp_extract(split_part(request, '/_history/', 1), '[^/]+/[^/]+$') END
+        AS deletes,
+    CASE WHEN type = 'Patient' THEN link END AS link,
+    coalesce(drug_code(list_filter(items(contained), lambda item: '#' || (item ->> 'id') = medication)[1]), code,
+        ingredient) AS code,
     CASE WHEN regexp_matches(subject, '(^|/)(Group|Device|Location)[/?]') THEN NULL
         ELSE coalesce(reference_key(subject), identifier_key(subject_identifier)) END AS subject,
     coalesce(reference_key(encounter), identifier_key(encounter_identifier)) AS encounter,
@@ -88,8 +112,8 @@ SELECT document, type, status, verification, negated, taken, time, value, unit_c
         items(identifier), lambda item: [identifier_key(item), '?|' || (item ->> 'value')])) END AS identifiers,
     extension_codes(extension, 'us-core-birthsex$') AS birth_sex,
     extension_codes(extension, 'us-core-(individual-)?sex$') AS sex,
-    extension_codes(extension, 'us-core-race$') AS race,
-    extension_codes(extension, 'us-core-ethnicity$') AS ethnicity
+    main_codes(extension, 'us-core-race$') AS race,
+    main_codes(extension, 'us-core-ethnicity$') AS ethnicity
 FROM ({_extracted(_PATHS, "text", "texts", "document, url")})
 """
 # Each level is parsed once: the bundle, then its entry. A bare list of resources counts as a bundle.
@@ -122,13 +146,14 @@ _JOINS = "".join(
     f" LEFT JOIN (FROM far WHERE type = '{target}') AS far_{column} ON far_{column}.key = own.{column}"
     for column, target in (("subject", "Patient"), ("encounter", "Encounter"), ("medication", "Medication"))
 )
+_SUBJECT = "coalesce(near_subject.target.id, far_subject.target.id, own.subject)"
 _RESOLVED = f"""
 CREATE VIEW resolved AS SELECT own.* EXCLUDE (identifiers) REPLACE (
-    coalesce(near_subject.target.id, far_subject.target.id, own.subject) AS subject,
+    coalesce(merges.survivor, {_SUBJECT}) AS subject,
     coalesce(near_encounter.target.id, far_encounter.target.id) AS encounter,
     coalesce(own.time, near_encounter.target.time, far_encounter.target.time) AS time,
     coalesce(own.code, near_medication.target.code, far_medication.target.code) AS code
-) FROM resources AS own {_JOINS}
+) FROM resources AS own {_JOINS} LEFT JOIN merges ON merges.merged = {_SUBJECT}
 """
 COMPONENTS = _extracted(
     _VALUE_PATHS,
@@ -145,21 +170,25 @@ class Resources:
         config: dict = {"autoinstall_known_extensions": False, "preserve_insertion_order": False}
         config |= {"temp_directory": str(workdir / "fhir") if workdir else "", "threads": min(pa.cpu_count(), 4)}
         self.connection, self._spills = duckdb.connect(config=config), workdir is not None
-        self.connection.execute("SET enable_progress_bar = false;" + _MACROS)
+        self.connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC';" + _MACROS)
+        self.removed: Counter[tuple[str, str]] = Counter()  # by type and reason
 
-    def load(self, paths: Sequence[Path]) -> None:
+    def load(self, paths: Sequence[Path], encoding: str) -> None:
         self.connection.register("texts", _texts([], 0))
         self.connection.execute(f"CREATE TABLE resources AS {_RESOURCES}")
         held: list[tuple[Path, int, pa.Array]] = []
         documents = size = 0
         for path in paths:
-            for first_line, texts in _documents(path):
+            for first_line, texts in _documents(path, encoding):
                 held.append((path, first_line, texts))
                 if (size := size + texts.nbytes) >= BLOCK:
                     documents += self._insert(held, documents)
                     held, size = [], 0
         self._insert(held, documents)
-        self.connection.execute(_LINKS + _RESOLVED)
+        self.removed += remove_outdated(self.connection)
+        self.connection.execute(_LINKS)
+        self.removed += merge_patients(self.connection)
+        self.connection.execute(_RESOLVED)
 
     def _insert(self, held: list[tuple[Path, int, pa.Array]], first_document: int) -> int:
         texts = table = _texts([texts for _, _, texts in held], first_document)
@@ -195,9 +224,9 @@ def _texts(parts: list[pa.Array], first_document: int) -> pa.Table:
     )
 
 
-def _documents(path: Path) -> Iterator[tuple[int, pa.Array]]:
+def _documents(path: Path, encoding: str) -> Iterator[tuple[int, pa.Array]]:
     """JSON texts with the number of the first one's line: the lines of an NDJSON file, or else the whole file."""
-    with open_bytes(path) as (stream, check_size):
+    with open_bytes(path, encoding) as (stream, check_size):
         held = bytearray(stream.read(BLOCK).removeprefix(b"\xef\xbb\xbf"))
         first = held[: 1 << 20].lstrip().partition(b"\n")[0].rstrip()
         by_line = "ndjson" in path.name.lower() or (first.endswith(b"}") and first.count(b"{") == first.count(b"}"))

@@ -23,7 +23,8 @@ MAX_LINE = 4 << 20  # bytes
 MAX_RATIO = 250  # of unpacked to compressed bytes
 ALWAYS_UNPACKED = 256 << 20  # bytes, whatever the ratio
 HEADER_LINES = 50  # how far down the header may be
-NOT_UTF8 = "is not UTF-8 text; save it as UTF-8 (in Excel, as CSV UTF-8)"
+NOT_UTF8 = "is not UTF-8 text; save it as UTF-8, or name its encoding, as in --encoding windows-1252"
+LONG_LINE = f"has a line of over {MAX_LINE >> 20} MB, or a quote that is never closed"
 TABLE_FILE = re.compile(r"(?i)\.(csv|tsv|txt|tab|psv|parquet|pq|xlsx)(\.(gz|bz2|zst))?$")
 JSON_FILE = re.compile(r"(?i)\.(json|ndjson|jsonl)(\.gz)?$")
 
@@ -52,6 +53,11 @@ def visible_files(folder: Path, pattern: str = "**/*") -> list[Path]:
     ]
 
 
+def without_values(message: str) -> str:
+    """A library's message, less what it quotes and any long number, since those can be someone's id or date."""
+    return re.sub(r"""(?<!\w)'[^']*'|"[^"]*"|[\w.:/-]*[0-9]{3}[\w.:/-]*""", "***", message)
+
+
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
     """Blame the file for a library's error. Write nothing in this block, or a full disk would be blamed on it too."""
@@ -59,21 +65,25 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         # Arrow quotes the row that it stumbled on, which is patient data.
         cause = str(error).partition("\n")[0]
         if "UTF8" in cause:
             cause = NOT_UTF8
+        elif isinstance(error, UnicodeError):
+            cause = "is not in the encoding that --encoding names"
         elif "straddl" in cause:
-            cause = f"has a line of over {MAX_LINE >> 20} MB, or a quote that is never closed"
+            cause = LONG_LINE
         else:
-            cause = "is not a well-formed CSV file" if "CSV" in cause else f"cannot be read ({cause[:150]})"
+            cause = (
+                "is not a well-formed CSV file" if "CSV" in cause else f"cannot be read ({without_values(cause)[:150]})"
+            )
         raise EHRBertError(f"{path}: {cause}") from None
 
 
 @contextmanager
-def open_bytes(path: Path) -> Iterator[tuple[pa.NativeFile, Callable[[int], None]]]:
-    """The file's content, unpacked, and a check to call with the number of bytes taken from it so far."""
+def open_bytes(path: Path, encoding: str = "utf-8") -> Iterator[tuple[pa.NativeFile, Callable[[int], None]]]:
+    """The file's content, unpacked and in UTF-8, and a check to call with the number of bytes taken from it so far."""
     codec = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}.get(path.suffix.lower())
 
     def check_size(size: int) -> None:
@@ -81,7 +91,7 @@ def open_bytes(path: Path) -> Iterator[tuple[pa.NativeFile, Callable[[int], None
             raise EHRBertError(f"{path}: unpacks to over {MAX_RATIO} times its size; if that is right, unpack it first")
 
     with reading(path), pa.OSFile(str(path)) as file, pa.input_stream(file, compression=codec) as stream:
-        yield stream, check_size
+        yield pa.transcoding_input_stream(stream, encoding, "utf-8"), check_size
 
 
 def chosen_places(table: Table, names: Sequence[str], wanted: Collection[str]) -> list[int]:

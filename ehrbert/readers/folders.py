@@ -43,7 +43,7 @@ def find_tables(folder: Path, names: Collection[str]) -> dict[str, list[Path]]:
     return dict(found)
 
 
-def open_table(path: Path, is_header: IsHeader, *, unquoted_tabs: bool = False) -> Table:
+def open_table(path: Path, is_header: IsHeader, *, unquoted_tabs: bool = False, encoding: str = "utf-8") -> Table:
     """The header is the first row that `is_header` accepts, or else the first row. Athena needs `unquoted_tabs`."""
     with reading(path):
         if not path.stat().st_size:
@@ -52,11 +52,13 @@ def open_table(path: Path, is_header: IsHeader, *, unquoted_tabs: bool = False) 
             return ParquetTable(path)
         if path.suffix.lower() == ".xlsx":
             return open_workbook(path, is_header)
-        return TextTable(path, is_header, unquoted_tabs)
+        return TextTable(path, is_header, unquoted_tabs, encoding)
 
 
-def open_shards(paths: list[Path], is_header: IsHeader, *, unquoted_tabs: bool = False) -> Table:
-    shards = [open_table(path, is_header, unquoted_tabs=unquoted_tabs) for path in paths]
+def open_shards(
+    paths: list[Path], is_header: IsHeader, *, unquoted_tabs: bool = False, encoding: str = "utf-8"
+) -> Table:
+    shards = [open_table(path, is_header, unquoted_tabs=unquoted_tabs, encoding=encoding) for path in paths]
     return shards[0] if len(shards) == 1 else ShardedTable(f"{paths[0]} and its other parts" if paths else "", shards)
 
 

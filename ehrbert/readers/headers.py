@@ -15,13 +15,14 @@ from ehrbert.readers.options import Options
 # For each role, the headers that stand for it, best first, without case, spaces or punctuation.
 SYNONYMS = {
     "person_id": "personid patientid subjectid participantid patid ptid patient person subject participant "
-    "usubjid subjid randid studyid pid mrn eid id",
+    "usubjid subjid randid studyid patientnum pid mrn eid id",
     "date": "date eventdate visitdate measurementdate examdate encounterdate observationdate resultdate labdate "
-    "testdate datetime timestamp charttime chartdate",
+    "testdate datetime timestamp charttime chartdate measurementdatetime startdate",
     "time": "time",  # a date or a number of days: the values decide
     "birth_date": "birthdate dateofbirth dob birthday birthdatetime",
     "birth_year": "birthyear yearofbirth yob",
-    "death_date": "deathdate dateofdeath",
+    "death_date": "deathdate dateofdeath deathdatetime dod died deceased dead isdeceased isdead vitalstatus death",
+    "death_age": "deathage ageatdeath",
     "age": "age ageyears ageinyears ageatvisit visitage ageatevent ageatexam",
     "baseline_age": "baselineage ageatbaseline agebaseline indexage ageatindex ageatentry ageatenrollment age0",
     "days": "days day daysfrombaseline dayssincebaseline studyday timedays dayssinceindex",
@@ -29,14 +30,16 @@ SYNONYMS = {
     "race": "race",
     "ethnicity": "ethnicity ethnicgroup",
     "visit_id": "visitid encounterid visitoccurrenceid",
-    "code": "code eventcode loinc loinccode testcode labcode conceptcode conceptid test testname labname lab "
-    "measurement measure variable analyte parameter item",
-    "value": "value numericvalue valueasnumber valuenum resultvalue result labvalue val",
-    "unit": "unit units uom valueuom resultunit resultunits",
+    "visit_type": "visittype encountertype encounterclass patientclass visitconceptid",
+    "visit_end": "visitend visitenddate dischargedate",
+    "code": "code eventcode loinc loinccode testcode labcode conceptcode standardconceptcode conceptcd conceptid "
+    "measurementconceptid test testname labname lab measurement measure variable analyte parameter item",
+    "value": "value numericvalue valueasnumber valuenum nvalnum resultvalue result labvalue val",
+    "unit": "unit units uom valueuom resultunit resultunits unitscd unitconceptname unitconceptid unitsourcevalue",
     "kind": "kind domain domainid eventtype",
     "vocabulary": "vocabulary vocabularyid codesystem",
 }
-LONG_ONLY = ("code", "value", "unit", "kind", "vocabulary")
+LONG_ONLY = ("code", "value", "unit", "kind", "vocabulary", "visit_end")
 
 
 class Measure(NamedTuple):
@@ -71,8 +74,8 @@ def find_roles(table: Table, options: Options, targets: Targets) -> Roles:
     for role, header in given.items():
         if header and header not in table.columns:
             raise EHRBertError(
-                f"{table.name}: has no column {header}, named by --column {role}={header}; "
-                f"its columns are {listed(table.columns)}"
+                f"{table.name}: has no column {header}, named by --column {role}={header}. "
+                + _its_columns(table, given)
             )
     fields = {role.lower(): header for role, header in given.items() if role.lower() in SYNONYMS}
     free = [name for name in table.columns if name not in given.values()]
@@ -83,12 +86,7 @@ def find_roles(table: Table, options: Options, targets: Targets) -> Roles:
 
     def lacks(role: str) -> EHRBertError:
         return EHRBertError(
-            f"{table.name}: has no column {role}; name it with --column {role}=HEADER. "
-            + (
-                f"Its columns are {listed(table.columns)}"
-                if is_header(table.columns, given)
-                else "Is its header row missing?"
-            )
+            f"{table.name}: has no column {role}; name it with --column {role}=HEADER. {_its_columns(table, given)}"
         )
 
     if "person_id" not in fields:
@@ -107,9 +105,18 @@ def find_roles(table: Table, options: Options, targets: Targets) -> Roles:
     if not measures:
         raise EHRBertError(
             f"{table.name}: has neither the columns code and value, nor one named like a target; name them with "
-            f"--column, as in --column sbp=HEADER. Its columns are {listed(table.columns)}"
+            f"--column, as in --column sbp=HEADER. {_its_columns(table, given)}"
         )
+    if squeeze(fields.get("date", "")) == "startdate" and "date" not in given:  # beside visits, it dates the enrolment
+        del fields["date"]
     return Roles({role: header for role, header in fields.items() if role not in LONG_ONLY}, measures)
+
+
+def _its_columns(table: Table, given: Mapping[str, str]) -> str:
+    """Without a header, the first row is someone's record, which no message may show."""
+    if is_header(table.columns, given):
+        return f"Its columns are {listed(table.columns)}"
+    return "Is its header row missing?"
 
 
 def _measures(table: Table, named: dict[str, str], free: list[str], targets: Targets) -> list[Measure]:

@@ -3,13 +3,15 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ehrbert.model.events_ehrbert import Columns, distinct_ids
+from ehrbert.model.events_ehrbert import Columns
+from ehrbert.model.ids_ehrbert import people_in
 from ehrbert.model.parsing_ehrbert import (
     NULL,
     SECONDS_A_DAY,
@@ -19,12 +21,14 @@ from ehrbert.model.parsing_ehrbert import (
     as_text,
     identify,
     numbers,
+    or_written,
     times,
 )
-from ehrbert.model.rows_ehrbert import DEATH_CODE, IS_BOUND, Rows, Term, category, join, life_event, readings, rows
+from ehrbert.model.rows_ehrbert import DEATH_CODE, Rows, Term, people_rows, readings, rows, with_stays
 from ehrbert.model.spelling_ehrbert import BLANK, spell_category, spell_unit, word
 
 BOUNDS = (4171756, 4171754, 4172704, 4171755)  # <, <=, >, >=
+BOUND_SIGNS = "<>≤≥"
 UNIT_OR = "\x1f"  # parts a unit's concept from the source's text for it, until the vocabulary has been asked
 
 
@@ -61,7 +65,8 @@ def omop_ids(column: pa.Array, name: str | None = None) -> pa.Array:
 
 
 def _subjects(columns: Columns) -> np.ndarray:
-    return identify(omop_ids(columns["person_id"], "person_id"))
+    ids = omop_ids(columns["person_id"], "person_id")
+    return identify(ids) if pa.types.is_integer(ids.type) else people_in(ids, "person_id")[0]
 
 
 def _concept(cell: Any) -> str | None:
@@ -88,8 +93,7 @@ def _when(columns: Columns, prefix: str, habits: Habits) -> np.ndarray:
 
 
 def _person(columns: Columns, habits: Habits) -> Rows:
-    ids = omop_ids(columns["person_id"], "person_id")
-    subject = identify(ids)
+    subject, ids = people_in(omop_ids(columns["person_id"], "person_id"), "person_id")
     year, month, day = (numbers(columns[name], name, Habits(decimal=".")).value for name in _BIRTH_PARTS)
     year = np.where(year < 3, np.round(year * 1000), year)  # 1.970, from a spreadsheet that groups thousands
     has_year, has_month = (year > 1800) & (year < 2262), (month >= 1) & (month <= 12)
@@ -106,14 +110,12 @@ def _person(columns: Columns, habits: Habits) -> Rows:
         birth = np.where(better, stated // SECONDS_A_DAY * SECONDS_A_DAY, birth)
     # In All of Us, gender is gender identity.
     sex = ["sex_at_birth_concept_id"] if "sex_at_birth_concept_id" in columns else _SEX
-    facts = [
-        rows(subject, NULL, lambda: Term("person", "person")),
-        life_event("birth", subject, birth, rough=rough),
-        category("sex", subject, *(_worded(columns, name) for name in sex)),
-        category("race", subject, columns["race_concept_id"], _worded(columns, "race_source_value")),
-        category("ethnicity", subject, columns["ethnicity_concept_id"], columns["ethnicity_source_value"]),
-    ]
-    return join(facts, distinct_ids(ids))
+    answers = {
+        "sex": [_worded(columns, name) for name in sex],
+        "race": [columns["race_concept_id"], _worded(columns, "race_source_value")],
+        "ethnicity": [columns["ethnicity_concept_id"], columns["ethnicity_source_value"]],
+    }
+    return people_rows("person", subject, birth, rough, **answers)._replace(people=ids)
 
 
 def _worded(columns: Columns, name: str) -> pa.Array:
@@ -137,13 +139,14 @@ def _death(columns: Columns, habits: Habits) -> Rows:
 
 
 def _visit(columns: Columns, habits: Habits) -> Rows:
-    return rows(
+    found = rows(
         _subjects(columns),
         _when(columns, "visit_start", habits),
         lambda concept: Term("visit_occurrence", "visit", spell_category("visit", concept)),
         [columns["visit_concept_id"]],
         visit=_visits(columns),
     )
+    return with_stays(found, lambda some: times(columns["visit_end_date"].take(some), "visit_end_date", habits))
 
 
 def _visits(columns: Columns) -> np.ndarray:
@@ -186,15 +189,17 @@ def _results(table: str) -> Layout:
         is_bound = marked or _concept(operator) in [f"OMOP/{bound}" for bound in BOUNDS]
         return _coded(table, "measurement", concept, source, text)._replace(
             unit=f"{unit}{UNIT_OR}{unit_text or ''}" if unit else unit_text,
-            problem=IS_BOUND if is_bound else None,
+            is_bound=is_bound,
             only_as_target=table == "observation",
         )
 
     def convert(columns: Columns, habits: Habits) -> Rows:
         written = columns["value_source_value"].cast(pa.string())
-        marked = pc.or_(pc.starts_with(written, "<"), pc.starts_with(written, ">"))
+        marked = reduce(pc.or_, (pc.starts_with(written, sign) for sign in BOUND_SIGNS))
         details = [columns["unit_concept_id"], columns["unit_source_value"], columns["operator_concept_id"], marked]
         values = numbers(columns["value_as_number"], "value_as_number", habits)
+        if pc.any(marked).as_py():
+            values = or_written(values, pc.if_else(marked, written, None), "value_source_value", habits)
         fields = _code_fields(columns, table) + details
         return readings(_subjects(columns), _when(columns, table, habits), term, fields, values, _visits(columns))
 
@@ -216,11 +221,11 @@ LAYOUTS = {
         (*_BIRTH_PARTS[1:], "sex_at_birth_concept_id", *_SEX, *_ORIGINS),
     ),
     "person_ext": Layout(_person_ext, ("person_id", "sex_at_birth_concept_id")),
-    "death": Layout(_death, ("person_id", ("death_date", "death_datetime"))),
+    "death": Layout(_death, ("person_id",), ("death_date", "death_datetime")),
     "visit_occurrence": Layout(
         _visit,
         ("person_id", ("visit_start_date", "visit_start_datetime")),
-        ("visit_occurrence_id", "visit_concept_id"),
+        ("visit_occurrence_id", "visit_concept_id", "visit_end_date"),
     ),
     "condition_occurrence": _occurrences("condition_occurrence", "condition", "condition_start"),
     "drug_exposure": _occurrences("drug_exposure", "drug", "drug_exposure_start"),

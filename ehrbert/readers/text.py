@@ -16,6 +16,7 @@ from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns
 from ehrbert.readers.files import (
     HEADER_LINES,
+    LONG_LINE,
     MAX_LINE,
     NOT_UTF8,
     IsHeader,
@@ -30,27 +31,21 @@ DELIMITERS = ",\t;|"
 
 
 class TextTable:
-    def __init__(self, path: Path, is_header: IsHeader, unquoted_tabs: bool) -> None:
-        self.name, self._path = str(path), path
+    def __init__(self, path: Path, is_header: IsHeader, unquoted_tabs: bool, encoding: str) -> None:
+        self.name, self._path, self._encoding = str(path), path, encoding
         self.skipped: Counter[str] = Counter()
-        with open_bytes(path) as (stream, _):
-            start = stream.read(1 << 18)
-        if b"\0" in start:
-            raise EHRBertError(f"{path}: {NOT_UTF8}")
-        lines = start.splitlines(keepends=True)[:HEADER_LINES]
+        lines = _first_lines(path, encoding)
         readings = [
-            (
-                number,
-                mark,
-                [header_key(name) for name in next(csv.reader([text], delimiter=mark, skipinitialspace=True))],
-            )
+            (number, mark, _cells(text, mark))
             for number, line in enumerate(lines)
-            if (text := line.decode("utf-8-sig", "replace").strip("\r\n")[:100_000]).strip()
+            if (text := line.decode("utf-8-sig", "replace").strip("\r\n")).strip()
             for mark in DELIMITERS
         ]
         readings.sort(key=lambda reading: (reading[0], -len(reading[2])))
         accepted = (reading for reading in readings if len(reading[2]) > 1 and is_header(reading[2]))
         number, self._delimiter, self.columns = next(accepted, readings[0] if readings else (0, ",", []))
+        if any("\ufffd" in name for name in self.columns):
+            raise EHRBertError(f"{path}: its header {NOT_UTF8}")
         self._header_bytes = sum(map(len, lines[: number + 1]))
         self._quoted = not (unquoted_tabs and self._delimiter == "\t" and b'"' not in lines[number])
 
@@ -62,7 +57,7 @@ class TextTable:
     def _blocks(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         odd_rows = _OddRows(self.skipped)
         headers = [name if name in names else f"unread {place}" for place, name in enumerate(self.columns)]
-        with open_bytes(self._path) as (stream, check_size):
+        with open_bytes(self._path, self._encoding) as (stream, check_size):
             stream.read(self._header_bytes)
             try:
                 blocks = pa.csv.open_csv(
@@ -102,6 +97,27 @@ class TextTable:
         repeated = pc.and_(repeated, pc.equal(pc.utf8_lower(block[0]), name)).fill_null(False)
         self.skipped["repeated header"] += pc.sum(repeated).as_py()
         return block.filter(pc.invert(repeated))
+
+
+def _first_lines(path: Path, encoding: str) -> list[bytes]:
+    """The whole lines among which the header may be."""
+    with open_bytes(path, encoding) as (stream, _):
+        start = stream.read(1 << 18)
+        if start.count(b"\n") < HEADER_LINES:
+            start += stream.read(MAX_LINE + 1 - len(start))
+    if b"\0" in start:
+        raise EHRBertError(f"{path}: {NOT_UTF8}")
+    lines = start.splitlines(keepends=True)
+    if len(start) > MAX_LINE and not any(line.strip() for line in lines[:-1]):
+        raise EHRBertError(f"{path}: {LONG_LINE}")
+    return lines[: -1 if len(start) > MAX_LINE else None][:HEADER_LINES]
+
+
+def _cells(line: str, mark: str) -> list[str]:
+    try:
+        return [header_key(name) for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True))]
+    except csv.Error:  # one endless field, as a wrong separator makes of a long header
+        return [""]
 
 
 class _OddRows:

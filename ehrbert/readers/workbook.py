@@ -2,6 +2,7 @@
 
 import re
 import zipfile
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -19,6 +20,7 @@ def open_workbook(path: Path, is_header: IsHeader) -> FrameTable:
         sheets = pd.read_excel(
             path, sheet_name=None, header=None, dtype=object, keep_default_na=False, na_values=[""], engine="calamine"
         )
+        _restore_percentages(path, sheets)
         first = next(iter(sheets.values()))
     except (EHRBertError, ImportError, MemoryError, PermissionError):
         raise
@@ -30,10 +32,29 @@ def open_workbook(path: Path, is_header: IsHeader) -> FrameTable:
         if (number := next((number for number, row in enumerate(top) if is_header(row)), None)) is not None:
             found[title] = cells.iloc[number + 1 :].set_axis(top[number], axis=1)
     if len(found) > 1:
-        raise EHRBertError(f"{path}: the sheets {' and '.join(found)} each hold a table; save the one to read alone")
+        raise EHRBertError(f"{path}: {len(found)} sheets each hold a table; save the one to read alone")
     if not found and len(first):
         return FrameTable(str(path), first.iloc[1:].set_axis(list(first.iloc[0]), axis=1))
     return FrameTable(str(path), next(iter(found.values()), first))
+
+
+def _restore_percentages(path: Path, sheets: dict[str, pd.DataFrame]) -> None:
+    """A cell that shows 6.5% holds 0.065. Only openpyxl reads formats, and it is slow, so it is asked if need be."""
+    with zipfile.ZipFile(path) as archive:
+        styles = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("styles.xml"))
+    if not re.search(rb'numFmtId="(9|10)"|formatCode="[^"]*%', styles):
+        return
+    import openpyxl
+
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
+        for title, frame in sheets.items():
+            cells = frame.to_numpy(object, copy=True)
+            for row in workbook[title].iter_rows(max_row=len(cells), max_col=cells.shape[1]) if cells.size else ():
+                for cell in row:
+                    # A % in quotes, or after a backslash, is only shown.
+                    if type(cell.value) in (int, float) and "%" in re.sub(r'"[^"]*"|\\.', "", cell.number_format):
+                        cells[cell.row - 1, cell.column - 1] = f"{100 * cell.value:.10g}%"
+            sheets[title] = pd.DataFrame(cells, dtype=object)
 
 
 def _check_size(path: Path) -> None:

@@ -97,8 +97,10 @@ def _square_per_target(found: Findings, points: pd.DataFrame) -> tuple[Figure, l
 
 def _flow(found: Findings, flow: pd.DataFrame) -> Figure:
     steps = [(w.capital(row.step), row.people, f"Left out: {w.count(row.excluded)}") for row in flow.itertuples()]
-    if found.held_out_only:
-        steps.append(("Held out and scored", found.scored, "The rest: used for fitting"))
+    if not found.scored_all:
+        steps.append(
+            ("Held out and scored" if found.is_held_out else "Scored", found.scored, "The rest: used for fitting")
+        )
     box, pitch = 0.42, 0.64
     figure = Figure(figsize=(WIDTH, pitch * len(steps) - 0.1))
     axes = figure.add_axes((0, 0, 1, 1), xlim=(0, WIDTH), ylim=(pitch * len(steps) - 0.16, -0.06))

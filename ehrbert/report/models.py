@@ -1,7 +1,10 @@
 """What each model is called, and what it is. `--help` reads this too, so it imports nothing."""
 
 MODELS = {
-    "ehrbert": ("EHRBert", "a transformer over the person's record"),
+    "ehrbert": (
+        "EHRBert",
+        "a Gaussian process, a ridge regression, a small network for each target, and a transformer with its head",
+    ),
     "recalibrated": ("Recalibrated", "the same model, with its forecasts and intervals adjusted to this data"),
     "paper": ("Paper's model", "the transformer and multi-target head of Poulain et al. (IEEE BIBM 2021)"),
     "only_conditions": ("Conditions only", "the paper's model, given only age and conditions"),

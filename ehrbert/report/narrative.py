@@ -1,10 +1,13 @@
 """The sentences that the report and the model card share. They are plain text; each template escapes them."""
 
+import math
+
 from ehrbert.evaluation.disclosure import SMALLEST
 from ehrbert.evaluation.findings import Findings
 from ehrbert.evaluation.people import GROUPINGS
 from ehrbert.evaluation.subgroups import ALL_TARGETS, EVERYONE
 from ehrbert.report import wording as w
+from ehrbert.report.models import MODELS
 
 INTENDED_USE = (
     "For researchers who study how risk factors develop in people like this cohort, or who compare forecasting "
@@ -28,11 +31,12 @@ def simulation_warning(found: Findings) -> str:
 
 
 def headline(found: Findings) -> list[str]:
-    people = {
-        "train": f"{w.about(found.scored)} people who were held out from training",
-        "compare": f"{w.about(found.scored)} people, by {found.folds}-fold cross-validation",
-    }.get(found.command, f"{w.about(found.scored)} people of {found.source}")
-    sentences = [f"Forecasts {w.years(found.design.gap_years)} ahead were checked on {people}."]
+    people = "people who were held out from training" if found.is_held_out else f"people of {found.source}"
+    if found.command == "compare":
+        people = f"people, by {found.folds}-fold cross-validation"
+    sentences = [f"Forecasts {w.years(found.design.gap_years)} ahead were checked on {w.about(found.scored)} {people}."]
+    if found.overlap and not found.overlap.is_checked:
+        sentences.append("Whether the saved model had already been fitted to them is not known.")
     for model in found.featured:
         sentences += _against_baselines(found, model)
     overall = found.subgroups[(found.subgroups["target"] == ALL_TARGETS) & (found.subgroups["group"] == EVERYONE)]
@@ -94,9 +98,14 @@ def windows(found: Findings) -> str:
         cutoff = f"on {design.index_date} for everyone"
     elif design.index_visit is not None:
         cutoff = f"at each person's visit number {design.index_visit}"
+    hospital = (
+        "Readings from inpatient and emergency visits are neither labels nor inputs."
+        if design.readings == "routine"
+        else "Readings from inpatient and emergency visits count like any others."
+    )
     return (
-        f"The cut-off lies {cutoff}, and nothing after it is read. A label is the mean of a target's readings in a "
-        f"{design.window_years:g}-year window that starts {w.years(design.gap_years)} after the cut-off. "
+        f"The cut-off lies {cutoff}, and nothing after it is read. A label is the mean of a target's daily means in a "
+        f"{design.window_years:g}-year window that starts {w.years(design.gap_years)} after the cut-off. {hospital} "
         "A person without a reading in that window is not scored on that target; no label is imputed."
     )
 
@@ -113,31 +122,83 @@ def inputs(found: Findings) -> str:
     read = [] if "age" in saved["without"] else ["age"]
     read += list(saved["categories"])
     read += [f"{size:,} {kinds[kind]}{'s' if size > 1 else ''}" for kind, size in saved["inputs"].items() if size]
-    summaries = ", and summaries of the whole history" if saved["summaries"] else ""
+    return "The model reads {}. Training covered ages {:g} to {:g} at the cut-off.".format(
+        w.listing(read), *saved["ages"]
+    )
+
+
+def _has_four_parts(found: Findings) -> bool:
+    return found.network["head"] == "correction" if found.network else "ehrbert" in found.models
+
+
+def description(found: Findings, model: str) -> str:
+    """`evaluate` calls a saved model `ehrbert`, whatever its preset."""
+    return MODELS["paper" if model == "ehrbert" and not _has_four_parts(found) else model][1]
+
+
+def parts(found: Findings) -> str:
+    """Everything that has a hand in the forecasts of the model that the page is about."""
+    transformer = "a transformer over the latest tokens of the record"
+    if shape := found.network:
+        size = f"{shape['num_hidden_layers']} layers, {shape['hidden_size']} wide"
+        transformer = f"a transformer of {size}, over the latest {shape['max_tokens']} tokens of the record"
+    if _has_four_parts(found):
+        forecast = (
+            "EHRBert makes a forecast in four parts. A Gaussian process over the person's readings of the targets "
+            "gives a first forecast. A ridge regression improves on it from summaries of the whole history. A small "
+            "network for each target adds a curve, from that target's own summaries. Last, small networks read all "
+            f"the summaries beside {transformer}, and add a correction. Tuning people decide how much of the curves "
+            "and the correction is kept, so the transformer may add little or nothing; this run did not measure how "
+            "much."
+        )
+    elif shape:
+        head = "one linear layer" if shape["head"] == "linear" else "a multi-target regression head"
+        forecast = f"A forecast comes from {transformer}, and {head}."
+    else:
+        return ""
+    line = " Recalibration passes it through a straight line for each target." * ("recalibrated" in found.models)
     return (
-        f"The model reads {w.listing(read)}. It is a transformer of {saved['layers']} layers, {saved['width']} wide, "
-        f"over the latest {saved['max_tokens']} tokens of the record{summaries}. Training covered ages "
-        f"{saved['ages'][0]:g} to {saved['ages'][1]:g} at the cut-off."
+        f"{forecast}{line} It is then kept within plausible ranges, and in agreement with related targets. Intervals "
+        "and threshold probabilities come from a regression of the error's size, and the quantiles of the errors of "
+        "people who were set aside for that."
     )
 
 
 def validation(found: Findings) -> str:
+    refit = " EHRBert's ridge regression is then fitted again, to both." * _has_four_parts(found)
     fitted = (
-        "Vocabularies, scales and weights are fitted to training people; tuning people choose the epoch and size the "
-        "intervals. The simple baselines are fitted to both. The scored people play no part in any of it."
+        "Vocabularies, scales and weights are fitted to training people; tuning people choose when to stop and size "
+        f"the intervals.{refit} The simple baselines are fitted to both. The scored people play no part in any of it."
     )
     if found.command == "train":
-        return f"People are split by a hash of their ids, unless the source brings its own splits. {fitted}"
+        split = "People are split by a hash of their ids, unless the source brings its own splits."
+        return f"{split} {fitted} {_shared_people(found, 'The model that it started from')}".strip()
     if found.command == "compare":
         return f"People are put into {found.folds} folds by a hash of their ids, and scores pool the folds. {fitted}"
+    who = "Only held-out people are scored" if found.is_held_out else "About a fifth of the cohort is scored"
     baselines = (
-        "Only held-out people are scored. The simple baselines, and any recalibration, are fitted to the others."
-        if found.held_out_only
-        else "Everyone in the cohort is scored, beside simple baselines that are cross-validated on this source."
+        "Everyone in the cohort is scored, beside simple baselines that are cross-validated on this source."
+        if found.scored_all
+        else f"{who}. The simple baselines, and any recalibration, are fitted to the others."
     )
+    return f"A saved model is scored with its weights unchanged. {baselines} {_shared_people(found, 'The model')}"
+
+
+def _shared_people(found: Findings, model: str) -> str:
+    if (overlap := found.overlap) is None:
+        return ""
+    if not overlap.is_checked:
+        return (
+            f"{model} does not record all whom it was fitted to. If any of them are among the scored people, the "
+            "scores are too good."
+        )
+    if overlap.is_own:
+        return f"{model} was fitted to other people of this source, so this is not an external validation."
+    limit = math.ceil(20 * overlap.at_most) * 5
+    reach = f"allows that up to {limit}% of the cohort are among them" if limit < 100 else "has too few people to go by"
     return (
-        f"A saved model is scored with its weights unchanged. {baselines} This is an external validation only if the "
-        "model was trained on other people."
+        f"{model} holds a sum over the people whom it was fitted to. No overlap with them was found, but the check "
+        f"{reach}. This is an external validation only if the two sources are known to be apart."
     )
 
 
@@ -154,5 +215,5 @@ def limits(found: Findings) -> list[str]:
         "Confidence intervals reflect the sample of scored people, not another training run, and are not corrected "
         "for the number of comparisons.",
         "At prediction time, implausible values and unknown codes or units are left out and counted. A person with no "
-        "usable history gets no forecast, and one outside the ages of training gets a note.",
+        "usable history gets no forecast, nor does one far outside the ages at which a target had labels.",
     ]

@@ -1,5 +1,6 @@
 """The page for one person: each target's history and forecast, beside the events that moved the forecast."""
 
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -9,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ehrbert.evaluation.explanation import Explanation
 from ehrbert.model.forecasting_ehrbert import thresholds_of
+from ehrbert.model.records_ehrbert import ADULT_AGE
 from ehrbert.report import wording as w
 from ehrbert.report.drawing import COLOURS, GREY, INK, REFERENCE, fit, render
 from ehrbert.report.page import templates
@@ -45,10 +47,16 @@ def person_page(found: Explanation, *, simulated: bool) -> str:
             found=found,
             person=asked[made].iloc[0],
             simulated=simulated,
+            notes=[note for note in asked["note"][made].unique() if note],
             panels=[_panel(found, entry, asked.loc[entry["name"]]) for entry in shown],
             refused=[(e["label"], asked["note"][e["name"]]) for e in found.targets if not made[e["name"]]],
         )
     )
+
+
+def is_person_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"<title>Forecasts for one person</title>" in file.read(1000)
 
 
 def _panel(found: Explanation, entry: dict[str, Any], asked: pd.Series) -> dict[str, Any]:
@@ -71,6 +79,7 @@ def _panel(found: Explanation, entry: dict[str, Any], asked: pd.Series) -> dict[
         "chances": [
             (w.percent(asked[limit.column]), w.threshold_name(limit.high, limit.value))
             for limit in thresholds_of(entry)
+            if pd.notna(asked[limit.column])
         ],
         "svg": render(_chart, found, entry, formats=["svg"])["svg"],
     }
@@ -102,7 +111,8 @@ def _chart(found: Explanation, entry: dict[str, Any]) -> Figure:
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 4, 5, 10]))
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.set_xlabel("" if found.dated else "Age", labelpad=1)
-    _bands(axes, entry)
+    if ahead["age"].iloc[0] >= ADULT_AGE:  # the bands are for adults
+        _bands(axes, entry)
     return figure
 
 

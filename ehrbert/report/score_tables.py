@@ -135,8 +135,9 @@ def thresholds(found: Findings) -> Table:
     ]
     header = ["Threshold", "Among", "People", "Expected", "Observed", "AUROC", "Brier score"]
     note = (
-        "Normal today: the last reading by the cut-off was beyond none of the target's thresholds. A threshold is left "
-        "out where few people lie on one side of it, or between it and another."
+        "People under 18 at the cut-off are left out. Normal today: the last reading by the cut-off was beyond none of "
+        "the target's thresholds. A threshold is left out where few people lie on one side of it, or between it and "
+        "another."
     )
     return Table.of("Probabilities of being beyond a threshold", header, rows, note, text=2)
 

@@ -4,20 +4,32 @@ from typing import Any
 
 import pandas as pd
 
+from ehrbert.evaluation.disclosure import SMALLEST
+
 COLUMNS_PER_BLOCK = 6
 
 
-def scores_table(metrics: pd.DataFrame, targets: list[dict[str, Any]], *, paper_layout: bool) -> str:
-    """With `paper_layout` a row is a model, as in the paper's Table II; otherwise a row is a target."""
+def scores_table(
+    metrics: pd.DataFrame, targets: list[dict[str, Any]], *, paper_layout: bool, held_out: bool = True
+) -> str:
+    """With `paper_layout` a row is a model, as in the paper's Table II; otherwise a row is a target.
+
+    As in the report, a score of few people is left out. `held_out` is whether they are known to have been.
+    """
+    metrics = metrics[metrics["n"] >= SMALLEST]
     if metrics.empty:
-        return "No held-out person has a label for a target that was learnt."
-    lines = _by_model(metrics, targets) if paper_layout else _by_target(metrics)
+        return f"No scores are shown, since no target has a label from {SMALLEST} of the people scored."
+    lines = (
+        _by_model(metrics, targets)
+        if paper_layout
+        else _by_target(metrics, "held-out people" if held_out else "the people scored")
+    )
     if unscored := [target["name"] for target in targets if target["name"] not in set(metrics["target"])]:
         lines.append(f"Too few labels to learn or score: {', '.join(unscored)}")
     return "\n".join(["", *lines])
 
 
-def _by_target(metrics: pd.DataFrame) -> list[str]:
+def _by_target(metrics: pd.DataFrame, people: str) -> list[str]:
     models = list(metrics["model"].unique())
     first = (
         metrics.sort_values("coverage", kind="stable")
@@ -27,7 +39,7 @@ def _by_target(metrics: pd.DataFrame) -> list[str]:
     )
     table = first[["unit", "n"]].join(metrics.pivot(index="target", columns="model", values="rmse")[models])
     table["90% interval covers"] = first["coverage"].map("{:.0%}".format)
-    return ["RMSE on held-out people", table.rename_axis(None).to_string(float_format="{:.2f}".format, na_rep="")]
+    return [f"RMSE on {people}", table.rename_axis(None).to_string(float_format="{:.2f}".format, na_rep="")]
 
 
 def _by_model(metrics: pd.DataFrame, targets: list[dict[str, Any]]) -> list[str]:

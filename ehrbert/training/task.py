@@ -25,7 +25,7 @@ from ehrbert.training.filtering import fit_filter
 from ehrbert.training.linear import FILTER_COLUMNS, blocks, column_scales, fit_linear, trust_in_correction
 from ehrbert.training.presets import Recipe, Stage
 from ehrbert.training.transfer import Start
-from ehrbert.training.vocabulary import MIN_LABELS, fit_processor
+from ehrbert.training.vocabulary import MIN_LABELS, age_range, fit_processor
 
 log = logging.getLogger("ehrbert")
 
@@ -46,6 +46,7 @@ class Task:
     repeats: np.ndarray  # each window's weight in fine-tuning; 0 for a history that only pre-training reads
     is_history: np.ndarray  # marks the one window of each person that pre-training reads
     is_train: np.ndarray  # the others are the tuning people's
+    label_ages: list[list[float]]  # for each target, the ages at the cut-off of its training windows
     seed: int
     start: Start | None = None
 
@@ -187,6 +188,7 @@ class Task:
         processor.calibration = {
             name: {
                 "years": self._horizons_covered(target),
+                "ages": self.label_ages[target],
                 "shift": 0.0,
                 "slope": 1.0,
                 "spread_weights": spread_weights[target].round(5).tolist(),
@@ -248,6 +250,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         processor.filter = fit_filter(processor, records, windows[rows], labels[rows], seed, old)
     encoded = processor.encode(records, windows)
     is_history = np.arange(len(windows)) < histories
+    ages = [age_range(records, windows[is_train & ~np.isnan(column)]) for column in labels.T]
     return Task(
-        recipe, processor, windows, encoded, processor.scale(labels), repeats, is_history, is_train, seed, start
+        recipe, processor, windows, encoded, processor.scale(labels), repeats, is_history, is_train, ages, seed, start
     )

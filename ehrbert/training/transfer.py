@@ -1,6 +1,7 @@
 """Start from another model: extend its vocabulary, and carry over every weight whose meaning is unchanged."""
 
 import copy
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,7 +21,15 @@ from ehrbert.training.vocabulary import MIN_PEOPLE, build_tokenizer
 
 CATEGORY_SIZES = {"sex": "num_sexes", "race": "num_races", "ethnicity": "num_ethnicities"}
 # The settings of a config that follow from the data, and that `Task.config` fills in.
-FROM_DATA = {"vocab_size", "max_tokens", "num_summaries", "targets", *CATEGORY_SIZES.values(), "fitted_on"}
+FROM_DATA = {
+    "vocab_size",
+    "max_tokens",
+    "num_summaries",
+    "targets",
+    *CATEGORY_SIZES.values(),
+    "fitted_on",
+    "fitted_people",
+}
 
 
 @dataclass
@@ -63,6 +72,8 @@ class Start:
         if "measurements" not in fresh.without:
             merged += [entry | {"target": False} for entry in measurements.values()]
         codes = {entry["token"]: copy.deepcopy(entry) for entry in old.codes if entry["kind"] not in fresh.without}
+        for entry in codes.values():  # format 1 listed rare codes under digests, which can be reversed
+            entry["members"] = [code for code in entry["members"] if not re.fullmatch("#[0-9a-f]{12}", code)]
         placed = {code for entry in codes.values() for code in entry["members"]}
         for entry in fresh.codes:
             unplaced = [code for code in entry["members"] if code not in placed]
@@ -84,6 +95,7 @@ class Start:
                 without=fresh.without,
                 max_tokens=fresh.max_tokens,
                 summaries=summaries,
+                readings=fresh.readings,
             )
 
         # The commonest codes here come first, and only common ones are summarised: a rare one's mean is a count.

@@ -15,12 +15,11 @@ from ehrbert.clinical.grouping import group_codes, group_drugs
 from ehrbert.errors import EHRBertError
 from ehrbert.model.processing_ehrbert import INPUT_OF_KIND, EHRBertProcessor
 from ehrbert.model.records_ehrbert import DEMOGRAPHICS, Pile, Records, Windows, run_starts
-from ehrbert.model.tokens_ehrbert import SPECIAL_TOKENS, decile_tokens, digest, measurement_name
+from ehrbert.model.tokens_ehrbert import SPECIAL_TOKENS, decile_tokens, measurement_name
 from ehrbert.study import Study
 from ehrbert.training.presets import Recipe
 
 MIN_PEOPLE = 21  # anything held by fewer could single someone out
-MIN_PEOPLE_TO_POOL = 5  # a code this common may still join a group, under its digest
 MIN_LABELS = 30  # training people with a label, for a target to be learnt
 TAIL_PEOPLE = 10  # no decile edge lies among this many of the lowest or the highest values
 OUTLIERS = 3  # at least this many values at each end are pulled in, before a mean is taken
@@ -45,9 +44,8 @@ def fit_processor(study: Study, train: np.ndarray, recipe: Recipe) -> EHRBertPro
     codes = _fit_codes(study, found, recipe.vocabulary_size)
     categories = {}
     for name in DEMOGRAPHICS:
-        counts = pd.Series(getattr(records, name)[histories.person]).value_counts()
+        counts = pd.Series(records.demographic(name, histories)).value_counts()
         categories[name] = [] if name in recipe.without else sorted(set(counts.index[counts >= MIN_PEOPLE]) - {""})
-    low, high = robust_range(records.age(cohort.windows[train[cohort.windows.person]]))
     return EHRBertProcessor(
         build_tokenizer(measurements, codes),
         catalogue=study.data.catalogue.to_dict(),
@@ -55,10 +53,11 @@ def fit_processor(study: Study, train: np.ndarray, recipe: Recipe) -> EHRBertPro
         measurements=measurements,
         codes=codes,
         categories=categories,
-        ages=[float(np.floor(low)), float(np.ceil(high))],
+        ages=age_range(records, cohort.windows[train[cohort.windows.person]]),
         windows={"gap_years": cohort.design.gap_years, "window_years": cohort.design.window_years},
         without=list(recipe.without),
         max_tokens=recipe.max_tokens,
+        readings=cohort.design.readings,
     )
 
 
@@ -104,6 +103,13 @@ def robust_range(values: np.ndarray) -> tuple[float, float]:
     ordered = np.sort(values)
     count = min(MIN_PEOPLE, max(len(ordered) // 4, 1))
     return rounded(ordered[:count].mean()), rounded(ordered[-count:].mean())
+
+
+def age_range(records: Records, windows: Windows) -> list[float]:
+    """The whole years that these windows' cut-offs span. Each person counts once at each end."""
+    ages = pd.Series(records.age(windows)).groupby(windows.person)
+    low, high = robust_range(ages.min().to_numpy())[0], robust_range(ages.max().to_numpy())[1]
+    return [float(np.floor(low)), float(np.ceil(high))]
 
 
 def fit_targets(study: Study, train: np.ndarray, scaling: str) -> list[dict[str, Any]]:
@@ -179,19 +185,18 @@ def _fit_codes(study: Study, found: dict[tuple[str, str, str], Holders], size: i
         parents: dict[str, list[str]] = defaultdict(list)
         for code, parent in sorted(set(zip(edges["code"], edges["parent"], strict=True))):
             parents[code].append(parent)
-        if cut_down := _shows_who_holds_what(parents, set(holders)):
-            holders = {code: people for code, people in holders.items() if len(people) >= MIN_PEOPLE_TO_POOL}
+        # A site's own concept, or one in a vocabulary that was cut down, is no public fact: to list it, or a group
+        # that only it fills, would show that someone holds it.
+        cut_down = _shows_who_holds_what(parents, set(holders))
+        common = {code for code, people in holders.items() if len(people) >= MIN_PEOPLE}
+        own = {code for code in {*holders, *parents} - common if ids.get(code, 0) >= FIRST_LOCAL_CONCEPT}
+        holders = {code: people for code, people in holders.items() if code in common or not (cut_down or code in own)}
+        if cut_down:
             parents = _above(holders, parents)
         for token, members in group(holders, dict(parents), size, MIN_PEOPLE).items():
             people = len(_union([holders[code] for code in members if code in holders]))
-            listed = []
-            for code in members:
-                names, count = [code, *_aliases(code, ids)], len(holders.get(code, ()))
-                # A site's own concept, or one in a vocabulary that was cut down, is no public fact.
-                if code == token or count >= MIN_PEOPLE or not (cut_down or ids.get(code, 0) >= FIRST_LOCAL_CONCEPT):
-                    listed += names
-                elif count >= MIN_PEOPLE_TO_POOL:
-                    listed += map(digest, names)
+            shown = (code for code in members if code == token or code in common or not (cut_down or code in own))
+            listed = [name for code in shown for name in (code, *_aliases(code, ids))]
             fitted.append((-people, token, {"token": token, "kind": kind, "members": listed}))
     return [entry for *_, entry in sorted(fitted, key=lambda row: row[:2])]
 

@@ -58,6 +58,6 @@ def test_no_patient_data_is_left_and_only_the_checkpoint_is_pushed(done):
         path for path in folder.glob("*/**/*") if path.suffix in (".parquet", ".arrow") or "_work" in path.parts
     ]
     assert hub.repos["lab/heart"]["private"]
-    assert set(hub.files("lab/heart")) == {path.name for path in (folder / "mlm").iterdir()}
+    assert set(hub.files("lab/heart")) == {path.name for path in (folder / "mlm").glob("[!.]*")}
     for name in ("README.md", "processor_config.json", "config.json"):
         assert hub.files("lab/heart")[name] == (folder / "mtr" / name).read_bytes()

@@ -45,40 +45,42 @@ def test_a_unit_that_does_not_convert_is_dropped_and_counted():
         ("total_cholesterol", [5.2], TOTAL, 38.67),
         ("total_cholesterol", around(190), TOTAL, 1),
         ("14647-2", around(190), TOTAL, 1),
-        ("weight", around(175), WEIGHT, 0.45359),
-        ("weight", around(80), WEIGHT, 1),
+        ("PPI/weight", around(80), WEIGHT, 1),
+        ("glucose", [5.5, 19], GLUCOSE, 18.016),
         ("hba1c", [13.5], HBA1C, 1),
     ],
 )
-def test_scale_of_values_without_a_unit_is_settled(code, readings, main, factor):
+def test_a_value_that_fits_one_unit_alone_is_read_in_it(code, readings, main, factor):
     assert values(read(cohort(code, readings)), main) == pytest.approx(np.multiply(readings, factor), abs=0.02)
 
 
 def test_two_scales_far_apart_are_taken_apart():
     found = read(cohort("total_cholesterol", [*around(190), *around(5, 50)]))
     assert values(found, TOTAL) == pytest.approx([*around(190), *around(5, 50) * 38.67], abs=0.02)
-    assert found.target_audit.set_index("outcome").rows["kept: converted, mmol/L inferred from the values"] == 50
+    assert found.target_audit.set_index("outcome").rows["kept: converted, mmol/L inferred from the value"] == 50
 
 
-def test_slips_and_sentinels_are_not_a_scale():
-    found = read(cohort("total_cholesterol", [*around(190), 5, 4, *[0] * 300, *[9_999_999] * 300]))
-    assert outcomes(found, "DataFrame") == {"kept": 200, "outside the plausible range": 302, "sentinel value": 300}
+def test_zeros_and_sentinels_are_in_no_unit():
+    found = read(cohort("total_cholesterol", [*around(190), *[0] * 300, *[9_999_999] * 300]))
+    assert outcomes(found, "DataFrame") == {"kept": 200, "outside the plausible range": 300, "sentinel value": 300}
 
 
 @pytest.mark.parametrize(
-    ("table", "cause"),
+    ("code", "value"),
     [
-        (cohort("weight", around(175), people=1), r"could be in kg or \[lb_av\]"),
-        (cohort("weight", around(115)), r"could be in kg or \[lb_av\]"),
-        (cohort("weight", [*around(80), *around(175, 80)]), "seem to be partly in"),
-        (cohort("total_cholesterol", around(2)), "could be in"),  # g/L
-        (cohort("total_cholesterol", [190, 200, 210, 5, 5.2]), "seem to be partly in"),
-        (cohort("sbp", around(16)), "most are implausible"),  # kPa
+        *(("weight", 40), ("weight", 80), ("weight", 175), ("hdl", 1.3), ("ldl", 3), ("triglycerides", 1.5)),
+        *(("total_cholesterol", 2), ("glucose", 0.9 * 2), ("glucose", 25)),
     ],
 )
-def test_an_unclear_scale_stops_the_run(table, cause):
-    with pytest.raises(EHRBertError, match=f"have no unit, and {cause}.*--unit"):
-        read(table)
+def test_a_value_that_fits_two_units_is_left_out_and_the_option_is_named(code, value):
+    found = read(cohort(code, [value] * 50))
+    assert outcomes(found, "DataFrame") == {"kept": 0, "no unit, and it could be in several": 50}
+    assert f"--unit {code}=UNIT" in found.summary()
+
+
+def test_the_clear_tail_of_an_unclear_scale_stops_the_run():
+    with pytest.raises(EHRBertError, match=r"most could be in several.*--unit total_cholesterol"):
+        read(cohort("total_cholesterol", [*around(2), 3.4]))  # g/L
 
 
 def test_the_user_can_state_the_unit():
@@ -100,7 +102,8 @@ def test_derived_values_use_only_parts_known_by_then():
         1,34,hdl,50
         1,35,total_cholesterol,210
         1,35,hdl,60
-        2,40,weight,70""")
+        2,40,weight,70"""),
+        units={"weight": "kg"},
     )
     assert values(found, BMI) == [20, 23] and values(found, NON_HDL) == [150]
 

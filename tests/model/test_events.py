@@ -72,6 +72,11 @@ def test_prepared_events_pass_unchanged():
     pd.testing.assert_frame_equal(to_events(events, CATALOGUE)[0], events)
 
 
+def test_a_value_without_a_clear_unit_is_logged(caplog):
+    to_events(frame("person_id,age,code,value\n1,40,weight,180"), CATALOGUE)
+    assert "--unit weight=UNIT" in caplog.text
+
+
 def test_dropped_rows_are_logged(caplog):
     to_events(frame("person_id,age,code,value\n1,40,sbp,120\n1,40,sbp,120\n1,41,sbp,1200"), CATALOGUE)
     assert "1 (outside the plausible range), 1 (duplicate)" in caplog.text
@@ -81,7 +86,7 @@ def test_dropped_rows_are_logged(caplog):
     ("text", "message"),
     [
         ("person_id,age,code,value,unit\n1,40,ldl,1200,nmol/L", "ldl in nmol/L cannot be converted"),
-        ("person_id,age,code,value\n1,40,weight,180", "could be in kg or"),
+        ("person_id,age,sex,code,value\n1,40,0,sbp,120", "either sex"),
         ("person_id,age,code\n1,40,ldl", "no column value"),
         ("person_id,date,code,value\n1,2020-01-01,ldl,100", "birth_date"),
     ],

@@ -86,16 +86,16 @@ def expected(tmp_path_factory):
 def test_resources_become_events(expected):
     assert codes(expected, "p1") == [
         *("SEX//female", "RACE//multiple", "ETHNICITY//not_hispanic", "MEDS_BIRTH", "VISIT//outpatient"),
-        *("SNOMED/44054006", "RxNorm/6809", "RxNorm/860975", HDL, SBP),
+        *("SNOMED/44054006", "RxNorm/6809", "RxNorm/860975", HDL, HDL, SBP),
     ]
-    assert (values(expected, SBP), values(expected, DBP), values(expected, HDL)) == ([128], [], [58.01])
+    assert (values(expected, SBP), values(expected, DBP), values(expected, HDL)) == ([128], [], [9, 58.01])
     events = expected.events()
     assert set(events.time.dropna()) == {pd.Timestamp("1970-07-01"), pd.Timestamp("2015-03-14 23:30")}
-    assert events.visit_id.value_counts().tolist() == [6]
+    assert events.visit_id.value_counts().tolist() == [7]
 
 
 def test_what_is_skipped_is_counted(expected):
-    assert outcomes(expected, "Observation") == {"kept": 2, "entered in error": 1, "result is a bound (< or >)": 1}
+    assert outcomes(expected, "Observation") == {"kept": 2, "entered in error": 1, "kept: bound read as its limit": 1}
     assert outcomes(expected, "Observation.component") == {"kept": 1, "no numeric value": 1}
     assert outcomes(expected, "Condition") == {"kept": 1, "status is refuted": 1}
     assert outcomes(expected, "Claim") == {"kept": 0, "type is not read": 1}

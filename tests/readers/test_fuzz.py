@@ -50,7 +50,7 @@ def check(source, sizes=()):
         return
     events = found.events()
     assert (events.numeric_value.notna() == (events.kind == "measurement")).all()
-    assert (events.time.isna() == events.kind.isin(["sex", "race", "ethnicity"])).all()
+    assert (events.time.notna() | events.kind.isin(["sex", "race", "ethnicity", "death"])).all()
     assert events.code.notna().all() and events.subject_id.isin(found.people.subject_id).all()
     totals = found.audit.groupby("table").rows.sum()
     assert {name: totals[name] for name in sizes} == dict(sizes) and found.summary()

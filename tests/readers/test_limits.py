@@ -129,7 +129,7 @@ def test_json_of_any_depth_is_read(start, tmp_path):
     items = [*test_fhir.resources(), {"resourceType": "Condition", "code": "DEEP", "contained": ["DEEP"]}]
     (tmp_path / "input.json").write_text(json.dumps(test_fhir.bundle(items)).replace('"DEEP"', deep))
     assert start(tmp_path / "input.json").communicate()[1] == ""
-    assert len(read(tmp_path / "out").events()) == 10
+    assert len(read(tmp_path / "out").events()) == 11
 
 
 def test_a_failed_write_is_not_blamed_on_the_input(start, tmp_path):

@@ -40,8 +40,8 @@ def folder(tmp_path):
 
 def test_targets_by_parent_code_name_and_text(folder):
     found = read(folder)
-    assert [values(found, code) for code in (SBP, DBP, HDL, WEIGHT)] == [[111], [65], [58.01], [69.85]]
-    assert outcomes(found, "data") == {"kept": 13, "result is a bound (< or >)": 1}
+    assert [values(found, code) for code in (SBP, DBP, HDL, WEIGHT)] == [[111], [65], [58.01, 7.73], [69.85]]
+    assert outcomes(found, "data") == {"kept": 13, "kept: bound read as its limit": 1}
 
 
 def test_kinds_and_descriptions(folder):

@@ -8,6 +8,7 @@ from ehrbert.readers import read
 from tests.readers.samples import (
     BIG_ID,
     DBP,
+    HBA1C,
     HDL,
     NON_HDL,
     SBP,
@@ -32,7 +33,14 @@ def test_tables_become_events(expected):
         *("SEX//female", "RACE//white", "ETHNICITY//hispanic", "MEDS_BIRTH", "VISIT//outpatient", "SNOMED/44054006"),
         *(HDL, TOTAL, NON_HDL, SBP),
     ]
-    assert codes(expected, "-2") == ["SEX//male", "MEDS_BIRTH", "VISIT//inpatient", "SNOMED/59621000", "LOINC/2160-0"]
+    assert codes(expected, "-2") == [
+        "SEX//male",
+        "MEDS_BIRTH",
+        "VISIT//inpatient",
+        "SNOMED/59621000",
+        "LOINC/2160-0",
+        HBA1C,
+    ]
     assert codes(expected, str(BIG_ID))[-1] == "RxNorm/860975"
     assert values(expected, HDL) == [58.01] and values(expected, NON_HDL) == [141.99]
     assert list(expected.people.subject_id) == [-2, 6, BIG_ID]
@@ -51,7 +59,7 @@ def test_every_row_is_accounted_for(expected):
         "duplicate": 1,
         "no numeric value": 1,
         "outside the plausible range": 1,
-        "result is a bound (< or >)": 1,
+        "kept: bound read as its limit": 1,
     }
     assert outcomes(expected, "condition_occurrence") == {"kept": 2, "person is not in the table of people": 1}
     details = expected.target_audit.set_index(["target", "outcome"]).rows

@@ -106,7 +106,7 @@ def test_each_dropped_row_has_its_reason(load):
     found = load(text, units={"sbp": "mmHg"})
     assert outcomes(found, "table.csv") == {"kept": 0} | dict.fromkeys(
         [
-            *("value is not a number", "result is a bound (< or >)", "no numeric value", "no code", "no person id"),
+            *("value is not a number", "kept: bound read as its limit", "no numeric value", "no code", "no person id"),
             *("outside the plausible range", "no usable date or age", "dated before birth", "empty row"),
             "dated over 125 years after birth",
         ],
@@ -116,7 +116,7 @@ def test_each_dropped_row_has_its_reason(load):
 
 
 def test_a_visit_id_of_na_is_no_visit(load):
-    events = load("person_id,age,code,value,visit_id\nNA,40,flu,,NA\nNA,41,flu,,v1\n").events()
+    events = load("person_id,age,code,value,visit_id\n1,40,flu,,NA\n1,41,flu,,v1\n").events()
     assert list(events.visit_id.notna()) == [False, False, True]
 
 
@@ -139,7 +139,7 @@ def test_ambiguous_dates_and_numbers_are_never_guessed(load):
     )
 
 
-WIDE = """ID,TIME,AGE,SEX,BP,HDL (mmol/L),weight_lb,Height,creat,DIED
+WIDE = """ID,TIME,AGE,SEX,BP,HDL (mmol/L),weight_lb,Height,creat,STROKE
     a,0,39,2,120/80,1.5,154,165,0.9,1
     a,4628,52,2,131/85,,176,,1.1,1"""
 
@@ -155,7 +155,7 @@ def test_wide_table_reads_only_known_or_named_columns():
     found = read(frame(WIDE))
     assert (values(found, SBP), values(found, DBP), values(found, HDL)) == ([120, 131], [80, 85], [58.01])
     assert values(found, BMI) == [25.66, 29.32] and codes(found, "a")[0] == "SEX//female"
-    assert "Columns not read: creat, died" in found.summary() and outcomes(found, "DataFrame") == {"kept": 2}
+    assert "Columns not read: creat, stroke" in found.summary() and outcomes(found, "DataFrame") == {"kept": 2}
     named = read(frame(WIDE), columns={"creatinine": "CREAT", "weight": ""})
     assert values(named, "creatinine") == [0.9, 1.1] and values(named, BMI) == []
 

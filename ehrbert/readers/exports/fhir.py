@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns, distinct_ids
-from ehrbert.model.parsing_ehrbert import NULL, Habits, identify, numbers, times
-from ehrbert.model.rows_ehrbert import IS_BOUND, Rows, Term, category, join, life_event, readings, rows
+from ehrbert.model.events_ehrbert import Columns
+from ehrbert.model.parsing_ehrbert import Habits, as_text, identify, numbers, times
+from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, with_stays
 from ehrbert.model.spelling_ehrbert import known_unit, spell_category, word
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.fhir_json import COMPONENTS, Resources
@@ -29,7 +29,12 @@ DRUGS = (
 )
 KINDS = {"Encounter": "visit", "Condition": "condition", **dict.fromkeys(DRUGS, "drug"), "Observation": "measurement"}
 PREFERRED = {"measurement": "LOINC", "condition": "SNOMED", "drug": "RxNorm"}
-DID_NOT_HAPPEN = ("cancelled", "registered", "draft", "planned", "refuted", "not-done", "not-taken", "intended")
+DID_NOT_HAPPEN = (
+    *("cancelled", "registered", "draft", "planned", "refuted", "not-done", "not-taken", "intended"),
+    *("declined", "preparation", "proposal", "option"),
+)
+# "Vital signs" and its panels, which many servers put before the code that says what was measured.
+GENERIC = ("8716-3", "85353-1", "29274-8", "74728-7", "34565-2", "46680005")
 
 
 def recognises(folder: Path) -> bool:
@@ -46,15 +51,16 @@ def from_files(source: Path, paths: Sequence[Path], options: Options, workdir: P
     def batches(habits: Habits) -> Iterator[Rows]:
         resources = Resources(workdir)
         with closing(resources.connection):
-            resources.load(paths)
+            resources.load(paths, options.encoding)
             counts = dict(resources.connection.execute("SELECT type, count(*) FROM resources GROUP BY type").fetchall())
             if "Patient" not in counts:
                 raise EHRBertError(f"{source}: holds no FHIR Patient resources, which give the birth dates")
             extract.tables = [name for name in ("Patient", *KINDS) if name in counts]
+            for (name, reason), count in resources.removed.items():
+                extract.skipped[_label(name), reason] += count
             for name in counts.keys() - {*extract.tables, "Bundle"}:
                 reason = "only gives a drug its code" if name == "Medication" else "type is not read"
-                label = name if re.fullmatch(r"[A-Za-z]{1,50}", name or "") else "other JSON"
-                extract.skipped[label, reason] += counts[name]
+                extract.skipped[_label(name), reason] += counts[name]
             for batch in resources.batches("SELECT * EXCLUDE (identifiers) FROM resources WHERE type = 'Patient'"):
                 yield _patients(batch, habits)
             for batch in resources.batches(_EVENTS):
@@ -66,8 +72,12 @@ def from_files(source: Path, paths: Sequence[Path], options: Options, workdir: P
     return extract
 
 
+def _label(kind: str | None) -> str:
+    return kind if kind and re.fullmatch(r"[A-Za-z]{1,50}", kind) else "other JSON"
+
+
 _EVENTS = f"""
-SELECT type, subject, time, status, verification, code, value, unit_code, unit_text, comparator, setting,
+SELECT type, subject, time, until, status, verification, intent, code, value, unit_code, unit_text, comparator, setting,
     CASE WHEN type = 'Encounter' THEN id ELSE encounter END AS encounter,
     negated = 'true' OR taken = 'n' AS negated, component IS NOT NULL AND value IS NULL AS is_panel
 FROM resolved WHERE type IN {tuple(KINDS)}
@@ -75,27 +85,26 @@ FROM resolved WHERE type IN {tuple(KINDS)}
 
 
 def _patients(columns: Columns, habits: Habits) -> Rows:
-    subject = identify(columns["id"])
+    subject, ids = identify(columns["id"]), as_text(columns["id"]).drop_null().unique()
     rough = pc.less(pc.binary_length(columns["time"]), 10).fill_null(False).to_numpy(zero_copy_only=False)
-    facts = [
-        rows(subject, NULL, lambda: Term("Patient", "person")),
-        life_event("birth", subject, times(columns["time"], "birthDate", habits, birth=True), rough=rough),
-        life_event("death", subject, times(columns["death"], "deceasedDateTime", habits)),
-        category("sex", subject, columns["birth_sex"], columns["sex"], columns["gender"]),
-        category("race", subject, columns["race"]),
-        category("ethnicity", subject, columns["ethnicity"]),
-    ]
-    return join(facts, distinct_ids(columns["id"]))
+    birth = times(columns["time"], "birthDate", habits, birth=True)
+    sex = [columns["birth_sex"], columns["sex"], columns["gender"]]
+    people = people_rows(
+        "Patient", subject, birth, rough, sex=sex, race=[columns["race"]], ethnicity=[columns["ethnicity"]]
+    )
+    is_dead = pc.or_kleene(pc.equal(columns["is_dead"], "true"), columns["death"].is_valid()).fill_null(False)
+    death = times(columns["death"], "deceasedDateTime", habits)
+    return join([people, deaths(subject, death, is_dead.to_numpy(zero_copy_only=False))], ids)
 
 
 _FIELDS = (
-    *("type", "status", "verification", "negated", "is_panel", "setting"),
+    *("type", "status", "verification", "intent", "negated", "is_panel", "setting"),
     *("code", "unit_code", "unit_text", "comparator"),
 )
 
 
 def _events(columns: Columns, habits: Habits) -> Rows:
-    return readings(
+    found = readings(
         identify(columns["subject"]),
         times(columns["time"], "of dates", habits),
         lambda *cells: _term(dict(zip(_FIELDS, cells, strict=True))),
@@ -103,18 +112,17 @@ def _events(columns: Columns, habits: Habits) -> Rows:
         numbers(columns["value"], "value", habits),
         identify(columns["encounter"]),
     )
+    return with_stays(found, lambda some: times(columns["until"].take(some), "period.end", habits))
 
 
 def _term(fields: dict[str, Any]) -> Term:
-    table, states = fields["type"], {fields["status"], fields["verification"]}
+    table, states = fields["type"], {fields["status"], fields["verification"], fields["intent"]}
     kind = KINDS[table.partition(".")[0]]
     problem = None
     if "entered-in-error" in states:
         problem = "entered in error"
     elif state := next((state for state in DID_NOT_HAPPEN if state in states), fields["negated"] and "not-done"):
         problem = f"status is {state}"
-    elif fields["comparator"]:
-        problem = IS_BOUND
     if kind == "visit":
         return Term(table, kind, spell_category(kind, fields["setting"]), problem=problem)
     if fields["is_panel"]:
@@ -122,7 +130,8 @@ def _term(fields: dict[str, Any]) -> Term:
     codes, description = _codes(fields["code"], kind)
     units = [unit for unit in (fields["unit_code"], fields["unit_text"]) if unit]
     unit = next(filter(known_unit, units), units[0] if units else None)
-    return Term(table, kind, codes[0] if codes else None, unit, problem, tuple(codes[1:]), description)
+    term = Term(table, kind, codes[0] if codes else None, unit, problem, tuple(codes[1:]), description)
+    return term._replace(is_bound=bool(fields["comparator"]))
 
 
 def _codes(text: str | None, kind: str) -> tuple[list[str], str | None]:
@@ -136,7 +145,7 @@ def _codes(text: str | None, kind: str) -> tuple[list[str], str | None]:
         ]
     except (ValueError, AttributeError, TypeError, RecursionError):  # not a CodeableConcept, so counted as "no code"
         return [], None
-    found.sort(key=lambda coding: (coding[0] != PREFERRED[kind], coding[0] not in KNOWN_SYSTEMS))
+    found.sort(key=lambda coding: (coding[1] in GENERIC, coding[0] != PREFERRED[kind], coding[0] not in KNOWN_SYSTEMS))
     name = found[0][2] if found else word(concept.get("text"))
     codes = [f"{system}/{code}" for system, code, _ in found] or ([f"SOURCE/{name}"] if name else [])
     return codes + [code for system, code, _ in found if system == "SOURCE"], name

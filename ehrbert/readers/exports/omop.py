@@ -25,7 +25,8 @@ def recognises(folder: Path) -> bool:
 def from_folder(folder: Path, options: Options, _: Path | None = None) -> Extract:
     paths = find_tables(folder, TABLES)
     tables = {
-        name: open_shards(files, _is_header, unquoted_tabs=name in vocabulary.TABLES) for name, files in paths.items()
+        name: open_shards(files, _is_header, unquoted_tabs=name in vocabulary.TABLES, encoding=options.encoding)
+        for name, files in paths.items()
     }
     inner = [
         entry

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns, distinct_ids
-from ehrbert.model.parsing_ehrbert import NULL, Habits, identify, numbers, times
-from ehrbert.model.rows_ehrbert import Rows, Term, category, join, life_event, readings, rows
+from ehrbert.model.events_ehrbert import Columns
+from ehrbert.model.ids_ehrbert import people_in
+from ehrbert.model.parsing_ehrbert import Habits, identify, numbers, times
+from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, rows, with_stays
 from ehrbert.model.spelling_ehrbert import spell_category, word
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import Table, renamed, require
@@ -37,7 +38,7 @@ def recognises(folder: Path) -> bool:
 
 def from_folder(folder: Path, options: Options, _: Path | None = None) -> Extract:
     paths = find_tables(folder, NEEDS)
-    opened = {name: open_shards(paths[name], _is_header) for name in NEEDS if name in paths}
+    opened = {name: open_shards(paths[name], _is_header, encoding=options.encoding) for name in NEEDS if name in paths}
     tables = {name: table for name, table in opened.items() if table.columns}
     if "patients" not in tables:
         raise EHRBertError(f"{folder}: has no patients.csv, or it is empty")
@@ -48,7 +49,7 @@ def from_folder(folder: Path, options: Options, _: Path | None = None) -> Extrac
 
     def scan(name: str, table: Table) -> Iterator[Rows]:
         headers = {names[0]: next(header for header in names if header in table.columns) for names in NEEDS[name]}
-        headers |= {header: header for header in OPTIONAL}
+        headers |= {header: header for header in (*OPTIONAL, *["stop"] * (name == "encounters"))}
         convert = _patients if name == "patients" else partial(_events, name)
         return extract.scan(name, table, headers.values(), lambda batch: convert(renamed(batch, headers), habits))
 
@@ -61,25 +62,23 @@ def _is_header(names: list[str]) -> bool:
 
 
 def _patients(columns: Columns, habits: Habits) -> Rows:
-    subject = identify(columns["id"])
-    facts = [
-        rows(subject, NULL, lambda: Term("patients", "person")),
-        life_event("birth", subject, times(columns["birthdate"], "birthdate", habits, birth=True)),
-        life_event("death", subject, times(columns["deathdate"], "deathdate", habits)),
-        category("sex", subject, columns["gender"]),
-        category("race", subject, columns["race"]),
-        category("ethnicity", subject, columns["ethnicity"], columns["race"]),  # old exports list Hispanic as a race
-    ]
-    return join(facts, distinct_ids(columns["id"]))
+    subject, ids = people_in(columns["id"], "id")
+    birth = times(columns["birthdate"], "birthdate", habits, birth=True)
+    ethnicity = [columns["ethnicity"], columns["race"]]  # old exports list Hispanic as a race
+    people = people_rows(
+        "patients", subject, birth, False, sex=[columns["gender"]], race=[columns["race"]], ethnicity=ethnicity
+    )
+    return join([people, deaths(subject, times(columns["deathdate"], "deathdate", habits))], ids)
 
 
 def _events(table: str, columns: Columns, habits: Habits) -> Rows:
-    subject, time = identify(columns["patient"]), times(columns["start"], "start or date", habits)
+    subject, time = people_in(columns["patient"], "patient")[0], times(columns["start"], "start or date", habits)
     if table == "encounters":
         setting, visit = [columns["encounterclass"]], identify(columns["id"])
-        return rows(
+        found = rows(
             subject, time, lambda cell: Term(table, "visit", spell_category("visit", cell)), setting, visit=visit
         )
+        return with_stays(found, lambda some: times(columns["stop"].take(some), "stop", habits))
 
     def term(code: Any, system: Any, description: Any, unit: Any) -> Term:
         code, system = word(code), word(system)

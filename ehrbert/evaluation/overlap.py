@@ -1,0 +1,167 @@
+"""Whether a source holds people whom a model was fitted to, told from sums that show no single person.
+
+Each person has three keys, and each key stands for a fixed row of random signs. A checkpoint stores the sum of its
+people's rows. Regressing that on the sum of a group here gives the share of the group that is in it. A sum has far
+fewer numbers than people, so one person is lost in the noise of the others.
+"""
+
+import zlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import t as student
+
+from ehrbert.cohort.splits import HELD_OUT
+from ehrbert.errors import EHRBertError
+from ehrbert.model.records_ehrbert import YEAR, Records, first_of_run, run_starts
+from ehrbert.prepared import Prepared
+from ehrbert.study import Study, fingerprint
+
+Sketch = dict[str, str]  # for each kind of key, the sum as numbers with spaces between
+
+READINGS_IN_A_KEY, ENOUGH_READINGS = 5, 3  # with fewer, age and sex help to tell people apart
+PEOPLE_PER_NUMBER, USUAL_SIZES, LEAST_SIZE = 12, (64, 1024), 8
+SUBSTANTIAL = 0.05  # of a group
+CERTAIN, LIKELY = 1e-4, 1e-3  # one-sided p-values
+UNRECORDED = "unrecorded"  # in `fitted_on`: a model that this one started from kept no sketch
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """What is known of a source's people and a model's.
+
+    Args:
+        is_own: The model was fitted to people of this source, but to none of its held-out split.
+        is_checked: The model has a sketch of everyone whom it was fitted to.
+        at_most: If it is checked and not its own, the 95% upper limit of the share of the cohort among those.
+    """
+
+    is_own: bool
+    is_checked: bool
+    at_most: float = 1.0
+
+
+def sketch_people(study: Study) -> Sketch:
+    """Of everyone in a study who is not held out."""
+    sketch = {}
+    for name, (people, keys) in _keys(study).items():
+        keys = keys[study.split[people] != HELD_OUT]
+        size = min(int(np.clip(len(keys) // PEOPLE_PER_NUMBER, *USUAL_SIZES)), len(keys) // 2)
+        if size >= LEAST_SIZE:
+            sketch[name] = " ".join(map(str, _sum_of_signs(keys, size)))
+    return sketch
+
+
+def with_people(config: Any | None, study: Study) -> dict[str, Any]:
+    """The settings that say whom a model was fitted to, once it has also been fitted to `study`."""
+    sketches, sources = (config.fitted_people or [], config.fitted_on) if config else ([], None)
+    if config and not sketches:
+        sources = sources or [UNRECORDED]
+    new = sketch_people(study)
+    return {"fitted_people": sketches if new in sketches else [*sketches, new], "fitted_on": sources}
+
+
+def find_overlap(config: Any, study: Study) -> Overlap:
+    """Stops if the source shares many people with the model's training, and nobody in it is known to be held out."""
+    is_held_out, in_cohort = study.split == HELD_OUT, np.zeros(len(study.split), bool)
+    in_cohort[study.cohort.windows.person] = True
+    groups = np.stack([in_cohort & ~is_held_out, in_cohort & is_held_out, ~in_cohort & ~is_held_out])
+    keys, sketches = _keys(study), config.fitted_people or []
+    is_own, at_most = bool(config.fitted_on) and source_digest(study.data) in config.fitted_on, 0.0
+    for sketch in sketches:
+        found = {name: _shares(sketch[name], *keys[name], groups) for name in keys if name in sketch}
+        has_ids = "id" in found and bool((found["id"].p[["rest", "outside"]] < CERTAIN).any())
+        # The same ids keep their split, unless the source brings splits of its own.
+        doubted, level = (["held out"], LIKELY) if has_ids else (["cohort", "held out"], CERTAIN)
+        for shares in found.values():
+            if ((shares.p[doubted] < level) & (shares.share[doubted] >= SUBSTANTIAL)).any():
+                raise EHRBertError(
+                    f"{study.data.name}: holds many of the people whom the model was fitted to, under other ids or "
+                    "splits, so nobody in it is known to be held out; use the ids and splits of training, or leave "
+                    "those people out"
+                )
+        is_own |= has_ids
+        # Ids say nothing of people who were given new ones, and either end of a record may have changed.
+        at_most += max((shares.high["cohort"] for name, shares in found.items() if name != "id"), default=1)
+    return Overlap(is_own, bool(sketches) and not config.fitted_on, min(float(at_most), 1))
+
+
+def source_digest(data: Prepared) -> str:
+    """All that a checkpoint of format 1 knows of its source: a digest of three totals."""
+    events, total = 0, 0.0
+    for shard in data.shards(columns=["numeric_value"]):
+        events, total = events + len(shard), total + np.nansum(shard["numeric_value"].to_numpy(), dtype=np.float64)
+    return fingerprint([len(data.people), events, f"{total:.9g}"])
+
+
+def _shares(stored: str, people: np.ndarray, keys: np.ndarray, groups: np.ndarray) -> pd.DataFrame:
+    """For each group and for the whole cohort: its `share` in a stored sum, that share's `p`, and its `high` limit."""
+    total = np.array(stored.split(), float)
+    sums = np.stack([_sum_of_signs(keys[group[people]], len(total)) for group in groups], axis=1).astype(float)
+    rows: dict[str, np.ndarray] = {}
+    cohort = np.stack([sums[:, 0] + sums[:, 1], sums[:, 2]], axis=1)
+    for names, design in ((("rest", "held out", "outside"), sums), (("cohort",), cohort)):
+        inverse, freedom = np.linalg.pinv(design.T @ design), len(total) - design.shape[1]
+        share = inverse @ design.T @ total
+        variance = (((total - design @ share) ** 2).sum() + 1) / freedom  # the 1 keeps an exact match finite
+        error = np.where(design.any(axis=0), np.sqrt(variance * np.abs(np.diag(inverse))), np.inf)
+        high = np.maximum(share, 0) + student.ppf(0.95, freedom) * error
+        rows |= dict(zip(names, np.stack([share, student.sf(share / error, freedom), high], axis=1), strict=False))
+    return pd.DataFrame.from_dict(rows, orient="index", columns=["share", "p", "high"])
+
+
+def _sum_of_signs(keys: np.ndarray, size: int) -> np.ndarray:
+    salts, ones = _mixed(np.arange(1, -(-size // 64) + 1)), np.zeros(size, np.int64)
+    for start in range(0, len(keys), 10_000):
+        words = pd.util.hash_array((keys[start : start + 10_000, None] ^ salts).ravel()).astype("<u8")
+        ones += np.unpackbits(words.view(np.uint8)).reshape(-1, 64 * len(salts)).sum(axis=0, dtype=np.uint16)[:size]
+    return 2 * ones - len(keys)
+
+
+def _keys(study: Study) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each kind of key, the people who have one, and their keys.
+
+    An id comes with sex and birth, since many sites number people from 1. The first and the last readings come with
+    the months between them, which new ids and shifted dates leave as they are.
+    """
+    records = study.cohort.records
+    first_day, sex = records.span()[0], pd.util.hash_array(records.sex.astype(object))
+    year = np.nan_to_num(records.birth if study.data.dated else first_day) // YEAR
+    keys = {"id": (np.flatnonzero(~np.isnan(first_day)), _mixed(records.subject_id, sex, year)[~np.isnan(first_day)])}
+    parts = [_reading_keys(study, part) for part in records.split()]
+    for number, name in enumerate(("first", "last")):
+        found = np.concatenate([part[number] for part in parts])
+        _, index, holders = np.unique(found, return_index=True, return_counts=True)
+        people = index[(holders <= 2) & (found[index] != 0)]  # a key that several have would match strangers too
+        keys[name] = people, found[people]
+    return keys
+
+
+def _reading_keys(study: Study, part: Records) -> list[np.ndarray]:
+    """The keys of each person's first and last target readings; 0 for someone with none."""
+    events, target = study.cohort.labeller.readings(part)
+    codes = np.array([zlib.crc32(entry["code"].encode()) for entry in study.cohort.targets])[target]
+    few, found = np.bincount(part.person[events], minlength=len(part)) < ENOUGH_READINGS, []
+    for order in (slice(None), slice(None, None, -1)):
+        rows = events[order]
+        person, day = part.person[rows], part.day[rows]
+        start = first_of_run(run_starts(person))
+        about = _mixed(
+            pd.util.hash_array(part.sex.astype(object))[person], np.nan_to_num(day - part.birth[person]) // YEAR
+        )
+        months, value = np.round((day - day[start]) / (YEAR / 12)), np.round(part.value[rows].astype(float), 1) * 10
+        pieces = _mixed(codes[order], months, np.round(value), about * few[person])
+        near, keys = np.arange(len(rows)) - start < READINGS_IN_A_KEY, np.zeros(len(part), np.uint64)
+        np.add.at(keys, person[near], pieces[near])
+        found.append(keys)
+    return found
+
+
+def _mixed(*columns: np.ndarray) -> np.ndarray:
+    """One hash of several columns of whole numbers."""
+    key = np.ones(len(columns[0]), np.uint64)
+    for column in columns:
+        key = pd.util.hash_array(pd.util.hash_array(key) + column.astype(np.int64).view(np.uint64))
+    return key
