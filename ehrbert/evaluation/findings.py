@@ -1,6 +1,7 @@
 """All that the report and the model card may show. They are given this and never an `Experiment`."""
 
 import json
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,7 @@ def gather_findings(experiment: Experiment, checkpoint: Path | None = None) -> F
     curves = experiment.curves.reindex(columns=["model", "fold", "stage", "epoch", "training_loss", "tuning_loss"])
     return Findings(
         command=experiment.command,
-        command_line=provenance.command_line(experiment),
+        command_line=shlex.join(experiment.script) if experiment.script else provenance.command_line(experiment),
         seed=experiment.settings.get("seed"),
         folds=len(np.unique(experiment.fold)),
         versions=provenance.versions(),

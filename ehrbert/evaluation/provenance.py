@@ -32,8 +32,6 @@ def base_name(place: Any) -> str:
 
 
 def command_line(experiment: Experiment) -> str:
-    if experiment.script:
-        return shlex.join(experiment.script)
     settings = dict(experiment.settings)
     words = ["ehrbert", experiment.command]
     if experiment.command == "evaluate":

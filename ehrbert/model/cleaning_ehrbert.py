@@ -217,9 +217,9 @@ def _with_derived(events: Events, birth: np.ndarray, plan: Plan, tally: Tally) -
 def _table(events: Events, subjects: np.ndarray, plan: Plan) -> pa.Table:
     label, value = plan.label[events.term], events.value
     stays = np.flatnonzero((plan.kind[events.term] == VISIT) & ~np.isnan(value))
-    end = np.full(len(value), NULL)
+    end, is_open = np.zeros(len(value), np.int64), np.ones(len(value), bool)
     end[stays] = (events.time[stays] + value[stays].astype(np.int64) * SECONDS_A_DAY) * 1_000_000
-    value[stays] = np.nan
+    value[stays], is_open[stays] = np.nan, False
 
     def text(cells: list[str]) -> pa.Array:
         encoded = pa.array([cell or None for cell in cells], pa.string()).dictionary_encode()
@@ -233,6 +233,6 @@ def _table(events: Events, subjects: np.ndarray, plan: Plan) -> pa.Table:
         text([unit for _, _, unit in plan.labels]),
         text([KINDS[kind] for kind, _, _ in plan.labels]),
         pa.array(events.visit, mask=events.visit == NULL),
-        pa.array(end, pa.timestamp("us"), mask=end == NULL),
+        pa.array(end, pa.timestamp("us"), mask=is_open),
     ]
     return pa.table(columns, names=SCHEMA.names)

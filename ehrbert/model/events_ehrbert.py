@@ -121,7 +121,7 @@ def born_at_age_zero(found: Rows) -> bool:
 
 
 def has_birth(names: Mapping[str, Any]) -> bool:
-    return bool({"birth_date", "birth_year", "age", "baseline_age"} & names.keys())
+    return bool({"birth_date", "birth_year", "age"} & names.keys())
 
 
 def check_long_columns(names: Mapping[str, Any]) -> None:
@@ -194,6 +194,11 @@ def _read_deaths(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
     if column.null_count == len(column) or pa.types.is_temporal(column.type):
         return np.zeros(len(column), bool), column
     text = pc.utf8_lower(as_text(column))
+    if pc.any(pc.is_in(text, pa.array(["2", "2.0"]))).as_py():
+        raise InputError(
+            "column death_date: 1 and 2 could each stand for a death; write dates or yes and no, or leave it out with "
+            "--column death_date="
+        )
     is_dead = pc.is_in(text, pa.array([*YES, "1", "1.0"])).to_numpy(zero_copy_only=False)
     return is_dead.copy(), pc.if_else(pc.match_substring_regex(text, "[1-9].*[0-9].*[0-9]"), as_text(column), None)
 

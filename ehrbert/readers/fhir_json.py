@@ -1,5 +1,6 @@
 """Flatten FHIR JSON into rows with their references resolved. DuckDB does the parsing and the joins."""
 
+import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -168,7 +169,10 @@ class Resources:
 
     def __init__(self, workdir: Path | None) -> None:
         config: dict = {"autoinstall_known_extensions": False, "preserve_insertion_order": False}
-        config |= {"temp_directory": str(workdir / "fhir") if workdir else "", "threads": min(pa.cpu_count(), 4)}
+        config |= {
+            "temp_directory": tempfile.mkdtemp(prefix="fhir-", dir=workdir) if workdir else "",
+            "threads": min(pa.cpu_count(), 4),
+        }
         self.connection, self._spills = duckdb.connect(config=config), workdir is not None
         self.connection.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC';" + _MACROS)
         self.removed: Counter[tuple[str, str]] = Counter()  # by type and reason

@@ -8,7 +8,7 @@ from ehrbert.errors import EHRBertError
 from ehrbert.model.events_ehrbert import Columns, long_rows, who_and_when
 from ehrbert.model.parsing_ehrbert import Habits, numbers, visit_ids
 from ehrbert.model.rows_ehrbert import Rows, Term, join, readings, rows
-from ehrbert.model.spelling_ehrbert import known_unit, spell_unit, word
+from ehrbert.model.spelling_ehrbert import known_unit, spell_unit, squeeze, word
 from ehrbert.model.targets_ehrbert import Targets
 from ehrbert.readers.extract import Extract, blaming
 from ehrbert.readers.files import HEADER_LINES, Table, renamed
@@ -16,6 +16,9 @@ from ehrbert.readers.folders import listed, open_table
 from ehrbert.readers.headers import Measure, find_roles, is_header
 from ehrbert.readers.options import Options
 from ehrbert.readers.time_columns import ages_from_days, check_unread_dates, holds_numbers, settle_time
+
+# Numbers under these headers stay unread: the first is a cohort study's outcome, and the second has no fixed coding.
+NOT_A_FLAG = ("death", "vitalstatus")
 
 
 def open_file(path: Path, options: Options) -> Table:
@@ -30,10 +33,10 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
     roles = find_roles(table, options, Targets(options.catalogue().to_dict()))
     with blaming(table.name):
         named = {role.strip().lower() for role in options.columns}
-        # In a cohort study's table, a 0 or 1 under this header is an outcome, like the others that are left unread.
-        if roles.fields.get("death_date") == "death" and "death_date" not in named and holds_numbers(table, "death"):
+        deaths = roles.fields.get("death_date", "")
+        if squeeze(deaths) in NOT_A_FLAG and "death_date" not in named and holds_numbers(table, deaths):
             del roles.fields["death_date"]
-        baselines = settle_time(table, roles.fields, habits)
+        baselines = settle_time(table, roles.fields, named, habits)
         unread = [name for name in table.columns if name and name not in roles.headers()]
         if unread and not {"date", "days"} & (roles.fields.keys() | named):
             check_unread_dates(table, roles.fields, unread, habits)

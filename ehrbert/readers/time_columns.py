@@ -20,8 +20,11 @@ _DATE += r"|^[12][0-9]{3}([-/.][0-9]{1,2}[-/.]|[01][0-9][0-3][0-9]$)"
 _YEAR = r"(?P<year>(?:19|2[012])[0-9]{2})"
 
 
-def settle_time(table: Table, fields: dict[str, str], habits: Habits) -> pd.Series | None:
-    """Leave in `fields` the columns of one way to tell the time. For days with an age, return the ages at day 0."""
+def settle_time(table: Table, fields: dict[str, str], named: set[str], habits: Habits) -> pd.Series | None:
+    """Leave in `fields` the columns of one way to tell the time. For days with an age, return the ages at day 0.
+
+    `named` are the roles that the user gave. Only then is a baseline age taken for that at the first date.
+    """
 
     def forget(*roles: str) -> None:
         for role in roles:
@@ -33,7 +36,9 @@ def settle_time(table: Table, fields: dict[str, str], habits: Habits) -> pd.Seri
     elif vague and not holds_numbers(table, vague):
         fields["date"], vague = vague, None
     if "date" in fields and has_birth(fields):
-        forget("days", *["baseline_age"] * bool({"age", "birth_date", "birth_year"} & fields.keys()))
+        forget("days", "baseline_age")
+        return None
+    if {"date", "baseline_age"} <= fields.keys() and "baseline_age" in named and "days" not in fields:
         return None
     forget("date", "birth_date", "birth_year")
     if "days" in fields and "baseline_age" in fields:

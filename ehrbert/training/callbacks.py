@@ -74,7 +74,7 @@ class Snapshots(TrainerCallback):
 
     def seal(self, checkpoint: Path) -> None:
         """Mark it whole once it is on the disk, where it outlives the machine's memory."""
-        for path in checkpoint.iterdir():
+        for path in filter(Path.is_file, checkpoint.iterdir()):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
         (checkpoint / WHOLE).touch()

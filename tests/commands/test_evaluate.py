@@ -39,7 +39,7 @@ def recalibrated(run, tmp_path_factory):
 
 
 def test_everyone_is_scored_beside_the_baselines(run, tmp_path):
-    clinic(60).to_csv(source := tmp_path / "site.csv", index=False)
+    clinic(60).assign(birth_date="1975-01-01").to_csv(source := tmp_path / "site.csv", index=False)
     arguments = ["evaluate", run / "model", source, "--out", tmp_path / "out", "--index-date", "2012-06-01"]
     assert CliRunner().invoke(build_app(), list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     scores = by_model(pd.read_csv(tmp_path / "out" / "metrics.csv"))
@@ -65,8 +65,10 @@ def test_no_baseline_sees_the_label_of_someone_whom_it_scores():
 
 
 @pytest.mark.parametrize(("people", "baselines"), [(12, ["mean", "last_value"]), (1, ["last_value"])])
-def test_a_site_too_small_for_fitted_baselines_is_still_scored(run, tmp_path, people, baselines):
-    scores = by_model(ehrbert.evaluate(run / "model", clinic(people), tmp_path))
+def test_a_site_too_small_for_fitted_baselines_is_still_scored(run, tmp_path, caplog, people, baselines):
+    with caplog.at_level("INFO", "ehrbert"):
+        scores = by_model(ehrbert.evaluate(run / "model", clinic(people), tmp_path))
+    assert "No scores are shown" in caplog.text and "RMSE" not in caplog.text
     assert scores["n"].to_dict() == dict.fromkeys(["ehrbert", *baselines], people)
     assert pd.read_csv(tmp_path / "shifts.csv").empty
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers import pipeline
 
 import ehrbert
 from ehrbert import EHRBertError
@@ -175,3 +176,26 @@ def test_every_public_set_gets_forecasts(run, public_data, name):
     given = found.dropna(subset="forecast")
     assert len(given)
     assert ((given["lower"] <= given["forecast"]) & (given["forecast"] <= given["upper"])).all()
+
+
+def test_nobody_far_from_a_targets_ages_gets_numbers_and_no_child_gets_thresholds(table_run):
+    model, processor = load_checkpoint(table_run)
+    low, high = processor.calibration["sbp"]["ages"]
+    assert 25 < low < 45 < high < 65
+    processor.calibration["dbp"]["ages"] = [2, high]
+    events = pd.DataFrame({"person_id": list("abcde"), "age": [5, 20.5, 45, high + 5, high + 11]})
+    table = pipeline("ehr-forecast", model=model)(events.assign(code="sbp", value=120)).sort_values("person_id")
+    sbp, dbp = (table[table["target"] == name] for name in ("sbp", "dbp"))
+    assert sbp["forecast"].notna().tolist() == [False, low < 30.5, True, True, False]
+    assert sbp["note"].str.contains("outside the ages").tolist() == [True, True, False, True, True]
+    assert dbp["forecast"].notna().tolist() == [True, True, True, True, False]
+    assert dbp["p_ge_80"].notna().tolist() == [False, True, True, True, False]
+    assert "adult thresholds" in dbp["note"].iloc[0]
+
+
+def test_a_death_without_a_date_ends_the_forecasts(table_run):
+    events = pd.DataFrame(
+        {"id": 1, "dob": "1965-01-01", "date": ["2010-01-01", "2012-01-01"], "sbp": 120, "died": "yes"}
+    )
+    notes = [ehrbert.predict(table_run, events, as_of=date)["note"][0] for date in (None, "2013-01-01", "2011-01-01")]
+    assert notes == ["the record holds a death"] * 2 + [""]

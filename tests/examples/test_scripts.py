@@ -1,3 +1,5 @@
+import html
+import re
 import socket
 from pathlib import Path
 
@@ -49,6 +51,14 @@ def test_the_output_folder_is_a_checkpoint_with_scores(done):
     folder = done[1]
     assert ehrbert.predict(folder / "mtr", folder / "e.parquet")["forecast"].count() > 500
     assert {"ehrbert", "last_value"} <= set(pd.read_csv(folder / "mtr" / "metrics.csv")["model"])
+
+
+def test_the_report_gives_the_command_that_was_run(done):
+    command = html.unescape(re.search("<pre>(.*)</pre>", (done[1] / "mtr" / "report.html").read_text())[1])
+    assert command == (
+        "accelerate launch --multi_gpu --num_processes 2 examples/run_mtr.py --data e.parquet --max_steps 2 "
+        "--model_name_or_path mlm --learning_rate 0 --save_strategy steps --save_steps 1 --output_dir DIR"
+    )
 
 
 def test_no_patient_data_is_left_and_only_the_checkpoint_is_pushed(done):

@@ -31,6 +31,7 @@ def test_a_blank_or_a_summary_is_nobodys_id():
     ("text", "message"),
     [
         ("id,age,sex,sbp\n1,40,0,120\n2,40,1,120\n3,40,2,120", "either sex"),
+        ("id,age,sbp,dead\n1,40,120,1\n2,40,120,2", "could each stand for a death"),
         ("subject_id,time,code\n1,,GENDER//0\n2,,GENDER//1", "either sex"),
         ("id,date,dob,sex,sbp\n1,2010-01-01,1950-01-01,F,120\n1,2011-01-01,1990-01-01,M,120", "one person's"),
         ("id,age,sex,sbp\n" + "".join(f"{id},40,F,120\n{id},60,M,120\n" for id in range(9)), "one person's"),

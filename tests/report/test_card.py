@@ -1,13 +1,17 @@
 import re
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+import ehrbert
 from ehrbert.evaluation.findings import gather_findings
 from ehrbert.report.card import write_card
+from tests.records import cohort_table
+from tests.test_formats import RELEASED
 
 HOSTILE = "<b>x</b> | ![y](http://example.org) *z* `w` &amp; _v_"
 
@@ -50,3 +54,16 @@ def test_names_stay_text_and_counts_are_rounded(make_experiment, run, tmp_path, 
     assert "first trained on simulated people" in card.text
     assert not re.search(rf"/home/ann|MRN\d|\| ({people}|{people + 5}|3|5)( \(\d+%\))? \|", card.content)
     assert bool(card.data.eval_results) == (people > 25)
+
+
+def test_the_methods_the_card_and_the_readme_name_every_part_of_the_default_model(run):
+    for path in (run / "report.html", run / "model" / "README.md", Path(__file__).parents[2] / "README.md"):
+        text = " ".join(path.read_text(encoding="utf-8").split())
+        for part in ("Gaussian process", "ridge regression", "small network for each target", "transformer"):
+            assert part in text, (path.name, part)
+
+
+def test_a_model_of_the_paper_is_not_given_parts_that_it_lacks(tmp_path):
+    ehrbert.evaluate(RELEASED / "paper", cohort_table(60), tmp_path)
+    text = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "multi-target regression head" in text and "Gaussian" not in text

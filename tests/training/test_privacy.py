@@ -15,6 +15,7 @@ from ehrbert.readers import read
 from ehrbert.study import open_study
 from ehrbert.training.presets import PAPER
 from ehrbert.training.vocabulary import fit_processor, measurement_scales
+from tests.test_formats import WHOLE
 
 PEOPLE = 200
 
@@ -86,19 +87,28 @@ def test_a_hierarchy_is_stored_only_as_far_as_it_shows_nothing_of_who_holds_what
     assert found & set(codes) == (set(codes) if unused else {"common"})
 
 
-def test_rare_codes_of_a_cut_down_vocabulary_pool_under_their_parent_without_being_named():
+@pytest.mark.parametrize("first_id", [0, 2_000_000_000])
+def test_nothing_shows_that_a_rare_code_of_a_cut_down_or_local_vocabulary_was_seen(first_id):
     table = planted()
     first = table.drop_duplicates("person_id").assign(value=np.nan, unit=None)
     leaves = first[:61].assign(code=[f"leaf{number // 10}" for number in range(61)])  # leaf6 is one person's
-    edges = pd.DataFrame(
-        {"code": leaves["code"].unique(), "concept_id": range(7), "parent": "root", "kind": "condition"}
+    codes = [f"leaf{number}" for number in range(100 if first_id else 7)]
+    edges = pd.DataFrame({"code": codes, "concept_id": first_id + np.arange(len(codes)), "parent": "common"})
+
+    def stored(events):
+        data = replace(read(events), load_hierarchy=lambda: edges.assign(kind="condition"))
+        return fit_processor(open_study(data, Design()), np.ones(PEOPLE, bool), PAPER).codes
+
+    assert stored(pd.concat([table, leaves])) == stored(
+        pd.concat([table, leaves[-1:].assign(code="leaf0"), leaves[:2].assign(code=["leaf1", "leaf2"])])
     )
-    study = open_study(replace(read(pd.concat([table, leaves])), load_hierarchy=lambda: edges), Design())
-    processor = fit_processor(study, np.ones(PEOPLE, bool), PAPER)
-    found = zip(study.cohort.records.items, processor.concepts.of_items(study.cohort.records), strict=True)
-    pooled = {code for (code, _, _), concepts in found if concepts == [processor.concepts.names.index("root")]}
-    assert pooled == {f"leaf{number}" for number in range(6)}
-    assert "leaf" not in json.dumps(processor.codes)
+    assert "leaf" not in json.dumps(stored(pd.concat([table, leaves])))
+
+
+def test_fine_tuning_drops_the_digests_of_an_old_checkpoint(tmp_path):
+    assert '"#' in (WHOLE / "model" / "processor_config.json").read_text()
+    ehrbert.train(planted(), tmp_path, init=WHOLE / "model", max_steps=1)
+    assert '"#' not in (tmp_path / "model" / "processor_config.json").read_text()
 
 
 def test_every_code_of_a_model_of_a_cut_down_vocabulary_is_common(run, export):

@@ -100,7 +100,7 @@ def test_train_fine_tunes_on_a_new_site(old, tmp_path):
     assert set(metrics["target"]) == {"hdl", "bmi"}
     forecasts = ehrbert.predict(tmp_path / "model", NEW).groupby("target")["forecast"].mean().dropna()
     assert forecasts.to_dict() == pytest.approx({"hdl": 50, "bmi": 27}, rel=0.15)
-    assert len(json.loads((tmp_path / "model" / "config.json").read_text())["fitted_on"]) == 2
+    assert len(json.loads((tmp_path / "model" / "config.json").read_text())["fitted_people"]) == 2
     had, has = (transformers.AutoModel.from_pretrained(folder).other_heads for folder in (old, tmp_path / "model"))
     assert had.keys() == has.keys()
 
