@@ -156,11 +156,15 @@ def parts(found: Findings) -> str:
         forecast = f"A forecast comes from {transformer}, and {head}."
     else:
         return ""
-    line = " Recalibration passes it through a straight line for each target." * ("recalibrated" in found.models)
+    stages = set(found.curves["stage"][found.curves["model"] == found.model])
+    pretrained = " The transformer was pre-trained to fill in masked codes." * ("pre-training" in stages)
+    line = " Recalibration passes the result through a straight line for each target." * (
+        "recalibrated" in found.models
+    )
     return (
-        f"{forecast}{line} It is then kept within plausible ranges, and in agreement with related targets. Intervals "
-        "and threshold probabilities come from a regression of the error's size, and the quantiles of the errors of "
-        "people who were set aside for that."
+        f"{forecast}{pretrained}{line} The forecast is then kept within plausible ranges, and in agreement with related "
+        "targets. Intervals and threshold probabilities come from a regression of the error's size, and the quantiles "
+        "of the errors of people who were set aside for that."
     )
 
 
