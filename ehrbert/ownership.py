@@ -1,6 +1,8 @@
 """Which files of a folder a command wrote. It may replace or delete those, and no others."""
 
+import errno
 import json
+import logging
 import os
 import zlib
 from collections.abc import Callable, Iterator
@@ -8,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ehrbert.errors import EHRBertError
+
+log = logging.getLogger("ehrbert")
 
 RECORD = ".ehrbert-files.json"
 Checksums = dict[str, int | None]  # by path inside the folder; None where none was kept
@@ -72,8 +76,13 @@ def is_changed(folder: Path, name: str, files: Checksums) -> bool:
 def make_private(place: Path) -> None:
     """Let only its owner read a file, or a folder and all in it."""
     for path in (place, *place.rglob("*")):
-        if path.stat().st_mode & 0o077:  # some network drives set the mode themselves, and refuse a change
+        try:
             path.chmod(0o700 if path.is_dir() else 0o600)
+        except OSError as error:
+            if error.errno not in (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise
+            log.warning("This drive keeps its own permissions, so check who can read the output.")
+            return
 
 
 def not_ours(path: Path) -> EHRBertError:

@@ -84,8 +84,9 @@ class Predictions:
 def _holds_forecasts(path: Path) -> bool:
     """Whether a file has the columns that `predict` writes, and no others."""
     try:
-        names = pq.read_schema(path).names if path.suffix.lower() == ".parquet" else list(pd.read_csv(path, nrows=0))
-    except ValueError:
+        is_parquet = path.suffix.lower() == ".parquet"
+        names = pq.read_schema(path).names if is_parquet else list(pd.read_csv(path, nrows=0, compression=None))
+    except (ValueError, OSError):
         return False
     return tuple(name for name in names if not name.startswith(("p_ge_", "p_lt_"))) == COLUMNS
 

@@ -158,13 +158,11 @@ def open_script(name: str) -> Iterator[Script]:
 
 
 def _arguments_given(parser: HfArgumentParser) -> list[str]:
-    """The command line's options by their full names, with no secret or local path, and with files of them read."""
+    """The command line's options by their full names, with no secret or local path."""
     words = sys.argv[1:]
     if (file := Path(sys.argv[0]).with_suffix(".args")).exists():  # which `HfArgumentParser` reads too
         words = file.read_text().split() + words
-    flags = [
-        flag for flag in parser.format_usage().replace("[", " ").replace("]", " ").split() if flag.startswith("--")
-    ]
+    flags = re.findall(r"--\w+", parser.format_usage())
     shown, flag = [], ""
     for word in words:
         if word.startswith("--"):
@@ -173,14 +171,14 @@ def _arguments_given(parser: HfArgumentParser) -> list[str]:
             flag = name if name in flags else next((full for full in flags if full.startswith(name)), name)
             shown += [flag] * (flag not in NOT_SHOWN)
         if word and flag not in NOT_SHOWN:
-            shown.append(
-                model_name(word)
-                if flag == "--model_name_or_path"
-                else base_name(word)
-                if flag == "--data" or re.search(r"^~?/|://|^\.\.?/", word)
-                else word
-            )
+            shown.append(_without_place(flag, word))
     return [*shown, "--output_dir", "DIR"]
+
+
+def _without_place(flag: str, value: str) -> str:
+    if flag == "--model_name_or_path":
+        return model_name(value)
+    return base_name(value) if flag == "--data" or re.search(r"^(~|\.\.?)?/|://", value) else value
 
 
 def _prepare(

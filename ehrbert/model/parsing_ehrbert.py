@@ -30,6 +30,13 @@ class InputError(ValueError):
     """The data cannot be read as it is. The message names the column and the cause."""
 
 
+class Columns(dict[str, pa.Array]):
+    """A batch of rows by column. A column that the table lacks reads as empty."""
+
+    def __missing__(self, name: str) -> pa.Array:
+        return pa.nulls(len(next(iter(self.values()))), pa.string())
+
+
 @dataclass
 class Habits:
     """How a source writes dates and decimals: stated by the user, or learnt from values that leave no doubt."""

@@ -119,13 +119,11 @@ class Plan:
         self.adults_only &= (self.factor > 1) & (self.factor < GROWTH)
 
         self.missing: dict[float, np.ndarray] = {}  # for each code, marks the terms in which it is no reading
-        for number in np.flatnonzero(self.kind == KINDS.index("measurement")):
-            in_own_unit = (self.factor[number], self.offset[number]) == (1, 0) or rules[number].basis == "inferred"
-            for code in (
-                ()
-                if rules[number].term.is_bound
-                else self.targets.missing_codes(rules[number].target, in_own_unit=in_own_unit)
-            ):
+        for number, rule in enumerate(rules):
+            if rule.term.kind != "measurement" or rule.term.is_bound:
+                continue
+            in_own_unit = (self.factor[number], self.offset[number]) == (1, 0) or rule.basis == "inferred"
+            for code in self.targets.missing_codes(rule.target, in_own_unit=in_own_unit):
                 if code not in self.missing:
                     self.missing[code] = np.zeros(len(rules), bool)
                 self.missing[code][number] = True

@@ -52,15 +52,15 @@ CATEGORIES = {
         "male": "m|man|1|8507|45880669|248153007|SexAtBirth_Male",
     },
     "race": {
-        "white": f"caucasian|8527|2106-3|5|{_detailed(614, 614)}",
+        "white": "caucasian|8527|2106-3|5|38003614",
         "black": "black or african american|black/african american|african american|8516|2054-5|3|"
         + _detailed(598, 609),
-        "asian": f"8515|2028-9|2|{_detailed(574, 597)}",
+        "asian": "8515|2028-9|2|" + _detailed(574, 597),
         "native": "american indian or alaska native|american indian/alaska native|american indian|8657|1002-5|1|"
         + _detailed(572, 573),
         "pacific": "hawaiian|pacific islander|native hawaiian or other pacific islander|8557|2076-8|4|"
         + _detailed(610, 613),
-        "mena": f"middle eastern or north african|2118-8|{_detailed(615, 616)}",
+        "mena": "middle eastern or north african|2118-8|" + _detailed(615, 616),
         "multiple": "mixed|multiracial|more than one population|two or more races|2000000008",
         "other": "other race|another single population|8522|2000000001|2131-1",
     },

@@ -18,8 +18,7 @@ import pyarrow as pa
 import sqlglot
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns
-from ehrbert.model.parsing_ehrbert import InputError
+from ehrbert.model.parsing_ehrbert import Columns, InputError
 from ehrbert.readers import spark, vocabulary
 from ehrbert.readers.exports import omop
 from ehrbert.readers.extract import Extract

@@ -12,8 +12,7 @@ import pyarrow as pa
 
 from ehrbert.errors import EHRBertError
 from ehrbert.events import no_hierarchy
-from ehrbert.model.events_ehrbert import Columns
-from ehrbert.model.parsing_ehrbert import InputError
+from ehrbert.model.parsing_ehrbert import Columns, InputError
 from ehrbert.model.rows_ehrbert import Rows, Term
 from ehrbert.readers.files import Table
 

@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns
-from ehrbert.model.parsing_ehrbert import arrow_column, plain
+from ehrbert.model.parsing_ehrbert import Columns, arrow_column, plain
 from ehrbert.model.spelling_ehrbert import word
 from ehrbert.readers.staging import read_ahead
 

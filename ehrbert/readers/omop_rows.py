@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ehrbert.model.events_ehrbert import Columns
 from ehrbert.model.ids_ehrbert import people_in
 from ehrbert.model.parsing_ehrbert import (
     NULL,
     SECONDS_A_DAY,
+    Columns,
     Habits,
     InputError,
     as_plain_integers,

@@ -65,11 +65,10 @@ def missing_codes(given: Any) -> dict[str, list[float]]:
     def each(items: Any) -> list[str]:
         return list(map(str, items if isinstance(items, Iterable) and not isinstance(items, str) else [items]))
 
-    pairs = (
-        [(name, text) for name, items in given.items() for text in each(items)]
-        if isinstance(given, Mapping)
-        else [text.rpartition("=")[::2] for text in each(given)]
-    )
+    if isinstance(given, Mapping):
+        pairs = [(name, text) for name, items in given.items() for text in each(items)]
+    else:
+        pairs = [text.rpartition("=")[::2] for text in each(given)]
     codes: dict[str, list[float]] = {}
     for name, text in pairs:
         try:

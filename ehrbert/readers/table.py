@@ -5,8 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns, long_rows, who_and_when
-from ehrbert.model.parsing_ehrbert import Habits, numbers, visit_ids
+from ehrbert.model.events_ehrbert import long_rows
+from ehrbert.model.parsing_ehrbert import Columns, Habits, numbers, visit_ids
+from ehrbert.model.people_ehrbert import who_and_when
 from ehrbert.model.rows_ehrbert import Rows, Term, join, readings, rows
 from ehrbert.model.spelling_ehrbert import known_unit, spell_unit, squeeze, word
 from ehrbert.model.targets_ehrbert import Targets

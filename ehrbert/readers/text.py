@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns
+from ehrbert.model.parsing_ehrbert import Columns
 from ehrbert.readers.files import (
     HEADER_LINES,
     LONG_LINE,

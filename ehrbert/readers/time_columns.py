@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns, has_birth
+from ehrbert.model.events_ehrbert import has_birth
 from ehrbert.model.ids_ehrbert import people_in
-from ehrbert.model.parsing_ehrbert import NULL, Habits, as_text, numbers
+from ehrbert.model.parsing_ehrbert import NULL, Columns, Habits, as_text, numbers
 from ehrbert.model.records_ehrbert import YEAR
 from ehrbert.readers.files import Table
 

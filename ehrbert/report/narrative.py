@@ -162,9 +162,9 @@ def parts(found: Findings) -> str:
         "recalibrated" in found.models
     )
     return (
-        f"{forecast}{pretrained}{line} The forecast is then kept within plausible ranges, and in agreement with related "
-        "targets. Intervals and threshold probabilities come from a regression of the error's size, and the quantiles "
-        "of the errors of people who were set aside for that."
+        f"{forecast}{pretrained}{line} The forecast is then kept within plausible ranges, and in agreement with "
+        "related targets. Intervals and threshold probabilities come from a regression of the error's size, and the "
+        "quantiles of the errors of people who were set aside for that."
     )
 
 

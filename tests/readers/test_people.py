@@ -22,7 +22,7 @@ def test_ids_that_have_lost_digits_stop_the_run(ids):
 
 
 def test_a_blank_or_a_summary_is_nobodys_id():
-    found = read(pd.DataFrame({"id": ["1", "a", "Mean", "TOTAL:", "NULL", " n/a ", "-"], "age": 50, "sbp": 120}))
+    found = read(pd.DataFrame({"id": ["1", "a", "Mean (SD)", "TOTAL:", "NULL", " n/a ", "-"], "age": 50, "sbp": 120}))
     assert sorted(found.people.person_id) == ["1", "a"]
     assert outcomes(found, "DataFrame") == {"kept": 2, "no person id": 5}
 

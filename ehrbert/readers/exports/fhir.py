@@ -10,8 +10,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns
-from ehrbert.model.parsing_ehrbert import Habits, as_text, identify, numbers, times
+from ehrbert.model.parsing_ehrbert import Columns, Habits, as_text, identify, numbers, times
 from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, with_stays
 from ehrbert.model.spelling_ehrbert import known_unit, spell_category, word
 from ehrbert.readers.extract import Extract

@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from ehrbert.errors import EHRBertError
 from ehrbert.events import CODES
-from ehrbert.model.events_ehrbert import MEDS_COLUMNS, Columns, born_at_age_zero, holds_meds_events, meds_rows
-from ehrbert.model.parsing_ehrbert import identify, times
+from ehrbert.model.events_ehrbert import MEDS_COLUMNS, born_at_age_zero, holds_meds_events, meds_rows
+from ehrbert.model.parsing_ehrbert import Columns, identify, times
 from ehrbert.model.rows_ehrbert import Rows, Term, category, join
 from ehrbert.model.spelling_ehrbert import squeeze, word
 from ehrbert.prepared import Prepared

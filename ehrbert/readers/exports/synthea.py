@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import Columns
 from ehrbert.model.ids_ehrbert import people_in
-from ehrbert.model.parsing_ehrbert import Habits, identify, numbers, times
+from ehrbert.model.parsing_ehrbert import Columns, Habits, identify, numbers, times
 from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, rows, with_stays
 from ehrbert.model.spelling_ehrbert import spell_category, word
 from ehrbert.readers.extract import Extract
