@@ -137,8 +137,7 @@ def long_rows(columns: Columns, table: str, habits: Habits) -> Rows:
             kind = "drug" if system == "drug" else "measurement" if is_result else kind or "condition"
         return Term(table, kind, code, word(unit), aliases=aliases)
 
-    is_answer = pc.is_in(values.remark, pa.array(["yes", "no"]))
-    has_value = pc.or_(pa.array(~np.isnan(values.value)), pc.and_not(values.remark.is_valid(), is_answer))
+    has_value = pc.or_(pa.array(~np.isnan(values.value)), pc.and_not(values.remark.is_valid(), values.is_answer))
     fields = [columns["code"], columns["unit"], columns["kind"], columns["vocabulary"], has_value]
     events = readings(subject, time, term, fields, values, visit_ids(columns["visit_id"]))
     ends = columns["visit_end"] if "date" in columns else pa.nulls(len(time))

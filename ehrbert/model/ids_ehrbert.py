@@ -8,7 +8,7 @@ from .parsing_ehrbert import InputError, as_plain_integers, as_text, identify, i
 from .spelling_ehrbert import BLANK
 
 _SUMMARY = r"(grand |sub)?totals?|sum|count|mean|average|avg|median|sd|std|stdev|min(imum)?|max(imum)?|overall"
-_NOBODY = rf"(?i)^({_SUMMARY}|unknown|missing)( ?\(.*\))?:?$"
+_NOBODY = rf"(?i)^({_SUMMARY}|unknown|missing|#(value|ref|name)[!?])( ?\(.*\))?:?$"
 _ROUNDED = r"^-?[0-9]([.,][0-9]+)?[eE]\+0?(1[1-9]|[2-9][0-9])$"  # from 1E+11 on, spreadsheets round what they show
 
 

@@ -140,6 +140,11 @@ class Numbers(NamedTuple):
     second: np.ndarray | None = None  # the 65 of 111/65
     is_bound: np.ndarray | None = None  # marks the 14 of >14
 
+    @property
+    def is_answer(self) -> pa.Array:
+        """Marks yes and no."""
+        return pc.is_in(self.remark, pa.array(["yes", "no"]))
+
 
 _PLAIN_NUMBER = r"^-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _NUMBER = re.compile(r"([<>≤≥]=?|=)?\s*([-+]?[.,]?[0-9](?:[0-9.,' ]*[0-9])?)([eE][-+]?[0-9]+)?\s*(.*)")

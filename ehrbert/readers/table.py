@@ -88,13 +88,13 @@ def _wide_rows(columns: Columns, batch: Columns, measures: list[Measure], label:
     for measure in measures:
         values = numbers(batch[measure.header], measure.header, habits)
 
-        def term(unit: object, measure: Measure = measure) -> Term:
-            return Term(
-                f"{label}: {measure.header}", "measurement", measure.code, spell_unit(word(unit)) or measure.unit
-            )
+        def term(unit: object, is_answer: bool, measure: Measure = measure) -> Term:
+            unit = spell_unit(word(unit)) or measure.unit
+            kind = "condition" if is_answer and not unit else "measurement"
+            return Term(f"{label}: {measure.header}", kind, measure.code, unit)
 
-        found = readings(subject, time, term, [batch[measure.unit_header or ""]], values, visit)
-        has_problem = np.array([term.problem is not None for term in found.terms], bool)
-        filled = ~np.isnan(found.records["value"]) | has_problem[found.records["term"]]
+        found = readings(subject, time, term, [batch[measure.unit_header or ""], values.is_answer], values, visit)
+        has_text = np.array([term.problem is not None or term.kind == "condition" for term in found.terms], bool)
+        filled = ~np.isnan(found.records["value"]) | has_text[found.records["term"]]
         parts.append(found._replace(records=found.records[filled]))
     return join(parts, facts.people)

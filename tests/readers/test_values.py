@@ -104,6 +104,12 @@ def test_an_answer_of_no_is_no_event_and_a_blank_result_is_no_condition():
     assert codes(one("gout", True), "1")[1:] == ["gout"] and codes(one("gout", False), "1")[1:] == []
 
 
+def test_a_named_column_of_yes_and_no_is_a_condition():
+    found = read(frame("id,age,sbp,DM\n1,40,120,No\n1,41,120,\n1,42,120,Yes"), columns={"diabetes": "DM"})
+    assert codes(found, "1")[1:] == [SBP, SBP, "diabetes", SBP]
+    assert outcomes(found, "DataFrame: dm") == {"kept": 1, "marked as absent": 1}
+
+
 def test_cells_formatted_as_percentages(tmp_path):
     book = openpyxl.Workbook()
     for row in ([], [None, "id", "age", "HbA1c"], [None, 1, 50, 0.065], [None, 1, 51, 7.1]):
