@@ -108,7 +108,7 @@ class Plan:
         self.problem = np.array([self.problems.index(rule.problem or KEPT) for rule in rules], np.int8)
         self.sitting = np.array([(None, "mean", "single").index(rule.sitting) for rule in rules], np.int8)
         limits = np.tile([1, 0, -3e38, 3e38], (len(rules), 1))
-        for number in np.flatnonzero(self.target >= 0):
+        for number in np.flatnonzero(self.target >= 0).tolist():
             entry = entries[rules[number].target]
             limits[number] = *(conversion(entry, rules[number].unit) or (1, 0)), *entry["range"]
         self.factor, self.offset = limits.T[:2].copy()
