@@ -125,19 +125,23 @@ class EHRBertProcessor(ProcessorMixin):
         self.readings = readings
 
     def __call__(
-        self, events: pd.DataFrame, as_of: Any = None, years: float | None = None, **kwargs: Any
+        self, events: pd.DataFrame, as_of: Any = None, years: float | None = None, return_tensors: str | None = "pt"
     ) -> BatchFeature:
         """A padded batch with one row for each person who has any history, in the order of `person_ids`.
 
         `events` is a plain long table or MEDS events. `as_of` is the last date seen, by default each person's last.
+        `return_tensors` is "pt" for PyTorch or "np" for NumPy.
         """
+        if return_tensors not in (None, "pt", "np"):
+            raise ValueError(f"return_tensors must be 'pt' or 'np', not {return_tensors!r}")
         table, people, dated = to_events(events, self.catalogue)
         records = Records.from_events(table, self.readings)
         windows = self.windows_as_of(records, as_of, years, dated=dated)
         if not len(windows):
             raise ValueError("nobody in these events has a history")
         self.log_unknown(self.count_unknown(records, windows))
-        batch = BatchFeature(self.encode(records, windows).batch(np.arange(len(windows))))
+        tensors = self.encode(records, windows).batch(np.arange(len(windows)))
+        batch = BatchFeature({name: one.numpy() if return_tensors == "np" else one for name, one in tensors.items()})
         batch.person_ids = people.set_index("subject_id")["person_id"][records.subject_id[windows.person]].tolist()
         return batch
 

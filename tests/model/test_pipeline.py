@@ -65,3 +65,13 @@ def test_the_manuals_examples_run(run):
     assert names["forecasts"].query("target == 'sbp'")["forecast"].between(100, 150).tolist() == [True, True]
     assert names["embeddings"].shape == (2, names["model"].config.hidden_size)
     assert set(names["embeddings"].index) == {"a", "b"}
+
+
+def test_the_processor_refuses_a_misspelt_keyword_that_would_let_it_read_the_future(run):
+    processor = ehrbert.EHRBertProcessor.from_pretrained(run / "model")
+    events = pd.DataFrame({"person_id": 1, "birth_date": "1990-01-01", "date": ["2015-01-01", "2020-01-01"]})
+    events = events.assign(code="sbp", value=120)
+    with pytest.raises(TypeError, match="asof"):
+        processor(events, asof="2016-01-01")
+    tensors, arrays = (processor(events, as_of="2016-01-01", return_tensors=kind) for kind in ("pt", "np"))
+    assert tensors["input_ids"].size() == arrays["input_ids"].shape == (1, 3) and arrays["input_ids"].size == 3
