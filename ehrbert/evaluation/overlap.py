@@ -22,9 +22,9 @@ from ehrbert.study import Study, fingerprint
 Sketch = dict[str, str]  # for each kind of key, the sum as numbers with spaces between
 
 READINGS_IN_A_KEY, ENOUGH_READINGS = 5, 3  # with fewer, age and sex help to tell people apart
-PEOPLE_PER_NUMBER, USUAL_SIZES, LEAST_SIZE = 12, (64, 1024), 8
+PEOPLE_PER_NUMBER, USUAL_SIZES, LEAST_SIZE = 8, (64, 1024), 8
 SUBSTANTIAL = 0.05  # of a group
-CERTAIN, LIKELY = 1e-4, 1e-3  # one-sided p-values
+CERTAIN, LIKELY, PROBABLE = 1e-4, 1e-3, 1e-2  # one-sided p-values
 UNRECORDED = "unrecorded"  # in `fitted_on`: a model that this one started from kept no sketch
 
 
@@ -71,10 +71,14 @@ def find_overlap(config: Any, study: Study) -> Overlap:
     keys, sketches = _keys(study), config.fitted_people or []
     is_own, at_most = bool(config.fitted_on) and source_digest(study.data) in config.fitted_on, 0.0
     for sketch in sketches:
-        found = {name: _shares(sketch[name], *keys[name], groups) for name in keys if name in sketch}
-        has_ids = "id" in found and bool((found["id"].p[["rest", "outside"]] < CERTAIN).any())
+        sums = {name: _sums(sketch[name], *keys[name], groups) for name in keys if name in sketch}
+        if {"first", "last"} <= sums.keys():  # together they show a smaller overlap than either
+            sums["both"] = np.vstack([sums["first"], sums["last"]])
+        found = {name: _shares(columns) for name, columns in sums.items()}
+        is_shared = any((shares.p[["rest", "outside"]] < CERTAIN).any() for shares in found.values())
+        has_ids = is_shared and "id" in found and bool((found["id"].p[["rest", "outside"]] < PROBABLE).any())
         # The same ids keep their split, unless the source brings splits of its own.
-        doubted, level = (["held out"], LIKELY) if has_ids else (["cohort", "held out"], CERTAIN)
+        doubted, level = (["held out"], LIKELY) if has_ids else (["cohort", "rest", "held out"], CERTAIN)
         for shares in found.values():
             if ((shares.p[doubted] < level) & (shares.share[doubted] >= SUBSTANTIAL)).any():
                 raise EHRBertError(
@@ -96,10 +100,15 @@ def source_digest(data: Prepared) -> str:
     return fingerprint([len(data.people), events, f"{total:.9g}"])
 
 
-def _shares(stored: str, people: np.ndarray, keys: np.ndarray, groups: np.ndarray) -> pd.DataFrame:
-    """For each group and for the whole cohort: its `share` in a stored sum, that share's `p`, and its `high` limit."""
+def _sums(stored: str, people: np.ndarray, keys: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A stored sum in the first column, and that of each group beside it."""
     total = np.array(stored.split(), float)
-    sums = np.stack([_sum_of_signs(keys[group[people]], len(total)) for group in groups], axis=1).astype(float)
+    return np.column_stack([total, *(_sum_of_signs(keys[group[people]], len(total)) for group in groups)])
+
+
+def _shares(columns: np.ndarray) -> pd.DataFrame:
+    """For each group and for the whole cohort: its `share` in a stored sum, that share's `p`, and its `high` limit."""
+    total, sums = columns[:, 0], columns[:, 1:]
     rows: dict[str, np.ndarray] = {}
     cohort = np.stack([sums[:, 0] + sums[:, 1], sums[:, 2]], axis=1)
     for names, design in ((("rest", "held out", "outside"), sums), (("cohort",), cohort)):

@@ -93,4 +93,4 @@ def test_the_sums_have_far_fewer_numbers_than_people(table_run):
     (sketch,) = load_checkpoint(table_run)[0].config.fitted_people
     for sums in sketch.values():
         numbers = np.array(sums.split(), int)
-        assert len(numbers) <= 1200 / 10 and 25 < numbers.std() < 45  # the root of 1,200
+        assert len(numbers) <= 1200 / 7 and 25 < numbers.std() < 45  # the root of 1,200
