@@ -9,30 +9,34 @@ MERGE_STEPS = 4  # each doubles the length of the chains that are followed
 # Bundles may reuse an id for other people's resources, so only a higher version moves one to another subject.
 _OUTDATED = """
 SELECT place FROM (
-    SELECT rowid AS place, type, id, subject, version, (
-        coalesce(epoch_us(updated), 0), coalesce(version, 0),
+    SELECT rowid AS place, type, id, subject, try_cast(version AS BIGINT) AS number, (
+        coalesce(epoch_us(try_cast(updated AS TIMESTAMPTZ)), 0), coalesce(number, 0),
         coalesce(status IN ('entered-in-error', 'corrected', 'amended') OR verification != '', false)
     ) AS age
     FROM resources SEMI JOIN (FROM resources SELECT type, id GROUP BY ALL HAVING count(*) > 1) USING (type, id)
-) QUALIFY age < max(age) OVER (PARTITION BY type, id, subject) OR version < max(version) OVER (PARTITION BY type, id)
+) QUALIFY age < max(age) OVER (PARTITION BY type, id, subject) OR number < max(number) OVER (PARTITION BY type, id)
 """
 _DELETED = """
 SELECT own.rowid FROM resources AS own
-JOIN (FROM resources SELECT deletes, updated WHERE deletes IS NOT NULL) AS deletion
-    ON deletion.deletes = own.type || '/' || own.id
-WHERE NOT coalesce(own.updated > deletion.updated, false)
+JOIN (
+    SELECT regexp_extract(split_part(text ->> '$.request.url', '/_history/', 1), '[^/]+/[^/]+$') AS address,
+        try_cast(text ->> '$.response.lastModified' AS TIMESTAMPTZ) AS deleted
+    FROM resources WHERE type IS NULL AND (text ->> '$.request.method') = 'DELETE'
+) ON address = own.type || '/' || own.id
+WHERE NOT coalesce(try_cast(own.updated AS TIMESTAMPTZ) > deleted, false)
 """
 _MERGES = """
 CREATE TABLE merges AS
-WITH links AS (
+WITH items AS (
+    SELECT id, unnest(items(text ->> 'link')) AS item FROM resources WHERE type = 'Patient' AND contains(text, '"link"')
+), links AS (
     SELECT own.id, item ->> 'type' AS kind, far.target.id AS other
-    FROM (FROM resources SELECT id, unnest(items(link)) AS item WHERE link IS NOT NULL) AS own
+    FROM items AS own
     JOIN far ON far.type = 'Patient' AND far.key = coalesce(
         reference_key(item ->> '$.other.reference'), identifier_key(item ->> '$.other.identifier'))
     UNION ALL  -- the old record may have been left out of the export
     SELECT id, item ->> 'type', reference_key(item ->> '$.other.reference')
-    FROM (FROM resources SELECT id, unnest(items(link)) AS item WHERE link IS NOT NULL)
-    WHERE (item ->> 'type') = 'replaces'
+    FROM items WHERE (item ->> 'type') = 'replaces'
 )
 SELECT if(kind = 'replaces', other, id) AS merged, min(if(kind = 'replaces', id, other)) AS survivor
 FROM links WHERE kind IN ('replaces', 'replaced-by') AND id != other GROUP BY merged

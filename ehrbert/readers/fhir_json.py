@@ -38,7 +38,6 @@ _PATHS = _VALUE_PATHS | {
     "status": "status",
     "verification": "verificationStatus",
     "intent": "intent",
-    "ingredient": "ingredient[0].itemCodeableConcept",
     "negated": "doNotPerform notGiven",
     "taken": "taken",
     "subject": "subject.reference patient.reference",
@@ -51,14 +50,15 @@ _PATHS = _VALUE_PATHS | {
     "recorded": "recordedDate assertedDate dateRecorded dateAsserted",
     "until": "period.end",
     "version": "meta.versionId",
-    "updated": "meta.lastUpdated response.lastModified",
-    "method": "request.method",
-    "request": "request.url",
-    "is_dead": "deceasedBoolean",
+    "updated": "meta.lastUpdated",
     "setting": "class.code class",
+    **{name: name for name in ("component", "contained", "identifier")},
+}
+_PATIENT_PATHS = {
     "gender": "gender",
     "death": "deceasedDateTime",
-    **{name: name for name in ("component", "contained", "extension", "identifier", "link")},
+    "is_dead": "deceasedBoolean",
+    "extension": "extension",
 }
 
 _MACROS = r"""
@@ -84,7 +84,7 @@ CREATE MACRO drug_code(item) AS coalesce(item ->> 'code', item ->> '$.ingredient
 
 def _extracted(paths: dict[str, str], json: str, source: str, keep: str) -> str:
     """A query that parses each JSON text once for all the paths."""
-    listed = [path for choices in paths.values() for path in choices.split()]
+    listed = list(dict.fromkeys(path for choices in paths.values() for path in choices.split()))
     picks = [
         f"coalesce({', '.join(f'found[{listed.index(path) + 1}]' for path in choices.split())}) AS {name}"
         for name, choices in paths.items()
@@ -94,28 +94,31 @@ def _extracted(paths: dict[str, str], json: str, source: str, keep: str) -> str:
 
 
 # A condition or a statement is known from when it was recorded, if that is later than its onset.
+# Each path costs time for every resource, so patients and deletions keep their text, and are parsed apart.
 _RESOURCES = f"""
 SELECT document, type, status, intent, negated, taken, until, value, unit_code, unit_text, comparator, setting,
-    gender, death, is_dead, component, reference_key(url) AS url, coalesce(id, reference_key(url)) AS id,
+    component, version, updated, reference_key(url) AS url, coalesce(id, reference_key(url)) AS id,
     regexp_extract(verification, 'entered-in-error|refuted') AS verification,
     greatest(time, recorded) AS time,
-    try_cast(version AS BIGINT) AS version, try_cast(updated AS TIMESTAMPTZ) AS updated,
-    CASE WHEN method = 'DELETE' THEN regexp_extract(split_part(request, '/_history/', 1), '[^/]+/[^/]+$') END
-        AS deletes,
-    CASE WHEN type = 'Patient' THEN link END AS link,
-    coalesce(drug_code(list_filter(items(contained), lambda item: '#' || (item ->> 'id') = medication)[1]), code,
-        ingredient) AS code,
+    CASE WHEN type = 'Patient' OR (type IS NULL AND contains(text, '"DELETE"')) THEN text END AS text,
+    CASE WHEN type = 'Medication' THEN drug_code(text) WHEN contained IS NULL THEN code ELSE
+        coalesce(drug_code(list_filter(items(contained), lambda item: '#' || (item ->> 'id') = medication)[1]), code)
+        END AS code,
     CASE WHEN regexp_matches(subject, '(^|/)(Group|Device|Location)[/?]') THEN NULL
         ELSE coalesce(reference_key(subject), identifier_key(subject_identifier)) END AS subject,
     coalesce(reference_key(encounter), identifier_key(encounter_identifier)) AS encounter,
     coalesce(reference_key(medication), identifier_key(medication_identifier)) AS medication,
     CASE WHEN type IN ('Patient', 'Encounter', 'Medication') THEN flatten(list_transform(
-        items(identifier), lambda item: [identifier_key(item), '?|' || (item ->> 'value')])) END AS identifiers,
+        items(identifier), lambda item: [identifier_key(item), '?|' || (item ->> 'value')])) END AS identifiers
+FROM ({_extracted(_PATHS, "text", "texts", "document, url, text")})
+"""
+PATIENTS = f"""
+SELECT id, time, gender, death, is_dead,
     extension_codes(extension, 'us-core-birthsex$') AS birth_sex,
     extension_codes(extension, 'us-core-(individual-)?sex$') AS sex,
     main_codes(extension, 'us-core-race$') AS race,
     main_codes(extension, 'us-core-ethnicity$') AS ethnicity
-FROM ({_extracted(_PATHS, "text", "texts", "document, url")})
+FROM ({_extracted(_PATIENT_PATHS, "text", "(FROM resources WHERE type = 'Patient')", "id, time")})
 """
 # Each level is parsed once: the bundle, then its entry. A bare list of resources counts as a bundle.
 _ENTRIES = r"""

@@ -14,7 +14,7 @@ from ehrbert.model.parsing_ehrbert import Columns, Habits, as_text, identify, nu
 from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, with_stays
 from ehrbert.model.spelling_ehrbert import known_unit, spell_category, word
 from ehrbert.readers.extract import Extract
-from ehrbert.readers.fhir_json import COMPONENTS, Resources
+from ehrbert.readers.fhir_json import COMPONENTS, PATIENTS, Resources
 from ehrbert.readers.files import JSON_FILE, visible_files
 from ehrbert.readers.options import Options
 from ehrbert.readers.systems import KNOWN_SYSTEMS, spell_system
@@ -60,7 +60,7 @@ def from_files(source: Path, paths: Sequence[Path], options: Options, workdir: P
             for name in counts.keys() - {*extract.tables, "Bundle"}:
                 reason = "only gives a drug its code" if name == "Medication" else "type is not read"
                 extract.skipped[_label(name), reason] += counts[name]
-            for batch in resources.batches("SELECT * EXCLUDE (identifiers) FROM resources WHERE type = 'Patient'"):
+            for batch in resources.batches(PATIENTS):
                 yield _patients(batch, habits)
             for batch in resources.batches(_EVENTS):
                 yield _events(batch, habits)
