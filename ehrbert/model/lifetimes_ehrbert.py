@@ -119,9 +119,9 @@ def _drop_stray_dates(events: Events, is_event: np.ndarray, people: int, tally: 
     """A few days in the future, long after the rest, are placeholders. A record that is shifted as a whole is not."""
     person, time = events.person, events.time
     is_future = time > np.datetime64("now", "s").astype(np.int64) + SECONDS_A_DAY
-    future = tally.left(is_event & is_future)
-    if not len(future):
+    if not is_future.any() or is_future[is_event].all():
         return
+    future = tally.left(is_event & is_future)
     past = tally.left(is_event & ~is_future & (np.bincount(person[future], minlength=people) > 0)[person])
     ends, resumes = np.full(people, FIRST_TIME), np.full(people, NEVER)
     np.maximum.at(ends, person[past], time[past])

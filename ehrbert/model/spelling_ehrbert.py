@@ -148,11 +148,13 @@ def is_blood_pressure(code: str | None) -> bool:
     return bool(code and _BLOOD_PRESSURE.fullmatch(squeeze(code)))
 
 
-_DEATH = re.compile(r"(meds|source)?(death|died|deceased)|(snomed)?(419620001|419099009)|omop(4306655|434489)")
+_DEATH = re.compile(
+    r"(?i)(meds_|source/)?(death|died|deceased)|(snomed\W+)?(419620001|419099009)|omop/(4306655|434489)"
+)
 
 
 def is_death(code: str | None) -> bool:
-    return bool(code and _DEATH.fullmatch(squeeze(code)))
+    return bool(code and _DEATH.fullmatch(code))
 
 
 _KINDS = {
