@@ -78,7 +78,8 @@ CREATE MACRO extension_codes(extensions, pattern) AS array_to_string(regexp_extr
 CREATE MACRO main_codes(extensions, pattern) AS coalesce(nullif(extension_codes(
     list_filter(items(extensions), lambda outer_item: regexp_matches(outer_item ->> 'url', pattern))[1] ->> 'extension',
     '^ombCategory$'), ''), extension_codes(extensions, pattern));
-CREATE MACRO drug_code(item) AS coalesce(item ->> 'code', item ->> '$.ingredient[0].itemCodeableConcept');
+CREATE MACRO drug_code(item) AS
+    list_any_value(json_extract_string(item, ['$.code', '$.ingredient[0].itemCodeableConcept']));
 """
 
 
@@ -101,9 +102,9 @@ SELECT document, type, status, intent, negated, taken, until, value, unit_code, 
     regexp_extract(verification, 'entered-in-error|refuted') AS verification,
     greatest(time, recorded) AS time,
     CASE WHEN type = 'Patient' OR (type IS NULL AND contains(text, '"DELETE"')) THEN text END AS text,
-    CASE WHEN type = 'Medication' THEN drug_code(text) WHEN contained IS NULL THEN code ELSE
+    CASE WHEN type = 'Medication' THEN drug_code(text) WHEN starts_with(medication, '#') THEN
         coalesce(drug_code(list_filter(items(contained), lambda item: '#' || (item ->> 'id') = medication)[1]), code)
-        END AS code,
+        ELSE code END AS code,
     CASE WHEN regexp_matches(subject, '(^|/)(Group|Device|Location)[/?]') THEN NULL
         ELSE coalesce(reference_key(subject), identifier_key(subject_identifier)) END AS subject,
     coalesce(reference_key(encounter), identifier_key(encounter_identifier)) AS encounter,
