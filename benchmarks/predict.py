@@ -22,7 +22,7 @@ def forward_seconds(checkpoint: Path, prepared: Path) -> float:
     from ehrbert.prepared import Prepared
 
     model, processor = load_checkpoint(checkpoint)
-    records = Records.from_shards(Prepared.open(prepared).shards(coded=True), "routine")
+    records = Records.from_shards(Prepared.open(prepared).shards(coded=True), processor.readings)
     encoded = processor.encode(records, processor.windows_as_of(records, None, None, dated=True))
     rows, cut, batches = np.arange(len(encoded)), encoded.batch, {}
     encoded.batch = lambda some: batches.get(some[0]) or batches.setdefault(some[0], cut(some))

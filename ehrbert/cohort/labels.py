@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ehrbert.model.records_ehrbert import YEAR, Records, Windows, expand, run_starts, timeline_key
+from ehrbert.model.records_ehrbert import YEAR, Records, Windows, expand, means_by_key, run_starts, timeline_key
 
 
 def days(years: np.ndarray | float) -> np.ndarray:
@@ -37,11 +37,8 @@ class Labels:
         """The timeline key, target and mean of each day's readings of a target, so that a day counts once."""
         events, target = self.readings(part)
         keys = timeline_key(part.person[events], part.day[events])
-        cell = np.cumsum(run_starts(keys)) * self.size + target
-        order = np.argsort(cell, kind="stable")
-        starts = np.flatnonzero(run_starts(cell[order]))
-        total = np.add.reduceat(part.value[events[order]], starts, dtype=np.float64)
-        return keys[order[starts]], target[order[starts]], total / np.diff(starts, append=len(order))
+        first, means = means_by_key(np.cumsum(run_starts(keys)) * self.size + target, part.value[events])
+        return keys[first], target[first], means
 
     def last_readings(self, windows: Windows) -> np.ndarray:
         """[windows, targets]: the mean of each target's last day with a reading by the cut-off, NaN without one."""

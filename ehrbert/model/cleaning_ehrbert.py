@@ -5,9 +5,9 @@ import pandas as pd
 import pyarrow as pa
 
 from .lifetimes_ehrbert import BIRTH, DEATH, PERSON, check_lifetimes
-from .parsing_ehrbert import FIRST_TIME, NEVER, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
+from .parsing_ehrbert import FIRST_TIME, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
 from .plan_ehrbert import KINDS, SENTINELS, UNCLEAR, Plan
-from .records_ehrbert import ADULT_AGE, run_starts
+from .records_ehrbert import ADULT_AGE, DEMOGRAPHICS, run_starts, visit_begins
 from .rows_ehrbert import ABSENT
 from .tally_ehrbert import HEIGHT_SLIP, MISSING_CODE, OUT_OF_RANGE, UNCLEAR_FEET, UNCLEAR_UNIT, Events, Tally
 
@@ -24,7 +24,7 @@ SCHEMA = pa.schema(
     }
 )
 ROW, VISIT, MEASUREMENT = map(KINDS.index, ("row", "visit", "measurement"))
-IS_TIMELESS = np.isin(KINDS, ("person", "sex", "race", "ethnicity"))
+IS_TIMELESS = np.isin(KINDS, ("person", *DEMOGRAPHICS))
 CAN_BE_ABSENT = np.isin(KINDS, ("condition", "drug", "death"))
 ADULT = ADULT_AGE * SECONDS_A_YEAR
 HEIGHT_TOLERANCE = 10  # cm
@@ -153,12 +153,9 @@ def _order(events: Events, plan: Plan, chosen: np.ndarray | None = None) -> np.n
 
 def _unlink_lost_visits(events: Events, is_visit: np.ndarray) -> None:
     """A visit id holds only if this person has that visit, and it has begun by the event's day."""
-    key = events.visit * 0x3779B97F4A7C15 + events.person
     visits = np.flatnonzero(is_visit & (events.visit != NULL))
-    index, known = pd.factorize(key[visits])
-    begun = np.full(len(known) + 1, NEVER)
-    np.minimum.at(begun, index, events.time[visits] // SECONDS_A_DAY * SECONDS_A_DAY)
-    events.visit[events.time < begun[pd.Index(known).get_indexer(key)]] = NULL
+    first_days = events.time[visits] // SECONDS_A_DAY * SECONDS_A_DAY
+    events.visit[events.time < visit_begins(events.person, events.visit, visits, first_days)] = NULL
 
 
 def _count_sittings_once(events: Events, plan: Plan, tally: Tally) -> None:

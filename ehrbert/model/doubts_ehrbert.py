@@ -10,6 +10,7 @@ from .tally_ehrbert import NOT_ONE_PERSON, SECOND_SEX, TWO_PEOPLE, UNCLEAR_FEET,
 
 # Beyond these shares of people, the fault lies in a column and not in a few rows.
 MOST_TORN, MOST_WITH_TWO_SEXES, FEW = 0.01, 0.05, 4
+MANY_UNCLEAR = 8  # values of one code
 TAIL = 0.25  # so few values that seem clear are probably the tail of the unclear ones, and misread
 
 
@@ -33,7 +34,7 @@ def check_counts(plan: Plan, counts: np.ndarray, people: int) -> list[str]:
             kept[rule.target, rule.term.code] += counts[number, 0]
             unclear[rule.target, rule.term.code] += column[UNCLEAR_UNIT][number]
     for (target, code), count in unclear.items():
-        if count >= 2 * FEW and 0 < kept[target, code] < TAIL * count:
+        if count >= MANY_UNCLEAR and 0 < kept[target, code] < TAIL * count:
             name = plan.targets.entries[target]["name"]
             raise InputError(
                 f"column unit: the {name} values of code {code} have no unit, and most could be in several; "

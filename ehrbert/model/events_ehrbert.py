@@ -100,8 +100,7 @@ def people_frame(ids: pa.Array) -> pd.DataFrame:
 
 def born_at_age_zero(found: Rows) -> bool:
     """Whether these events were made from ages."""
-    is_birth = np.array([term.kind == "birth" for term in found.terms], bool)
-    births = found.records["time"][is_birth[found.records["term"]]]
+    births = found.records["time"][found.marked(lambda term: term.kind == "birth")]
     return bool(len(births) and (births == AGE_ZERO).all())
 
 
@@ -185,8 +184,7 @@ def meds_rows(
     (subject, people), time = people_in(columns["subject_id"], "subject_id"), times(columns["time"], "time", habits)
     found = readings(subject, time, term, fields, values, visit_ids(columns["visit_id"]))
     check_sex_codes(sexes)
-    records, kinds = found.records, np.array([term.kind for term in found.terms], object)
-    np.copyto(records["visit"], records["time"], where=np.isin(kinds, DEMOGRAPHICS)[records["term"]])
-    is_birth = (kinds == "birth")[records["term"]]
+    records, is_birth = found.records, found.marked(lambda term: term.kind == "birth")
+    np.copyto(records["visit"], records["time"], where=found.marked(lambda term: term.kind in DEMOGRAPHICS))
     records["visit"][is_birth], records["value"][is_birth] = NULL, np.nan
     return with_stays(found, lambda some: times(columns["end"].take(some), "end", habits))._replace(people=people)

@@ -5,9 +5,9 @@ Each choice rests on the person's own rows, and on their earliest ones, so that 
 
 import numpy as np
 
-from .parsing_ehrbert import FIRST_TIME, NEVER, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
+from .parsing_ehrbert import FIRST_TIME, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
 from .plan_ehrbert import KINDS, Plan
-from .records_ehrbert import DEMOGRAPHICS, run_starts
+from .records_ehrbert import DEMOGRAPHICS, NEVER, run_starts
 from .rows_ehrbert import AT_LATEST, FACTS, ROUGH
 from .tally_ehrbert import CONTRADICTS, NOT_ONE_PERSON, SECOND_SEX, TWO_PEOPLE, Events, Tally
 

@@ -20,7 +20,6 @@ from .records_ehrbert import YEAR
 from .spelling_ehrbert import BLANK, NO, YES, known_unit, word
 
 NULL = np.iinfo(np.int64).min  # also NumPy's NaT
-NEVER = np.iinfo(np.int64).max
 SECONDS_A_DAY = 86_400
 SECONDS_A_YEAR = YEAR * SECONDS_A_DAY
 FIRST_TIME, LAST_TIME = (np.datetime64(day, "s").astype(np.int64) for day in ("1800-01-02", "2262-01-01"))
@@ -146,8 +145,9 @@ class Numbers(NamedTuple):
         return pc.is_in(self.remark, pa.array(["yes", "no"]))
 
 
+BOUND_SIGNS = "<>≤≥"
 _PLAIN_NUMBER = r"^-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
-_NUMBER = re.compile(r"([<>≤≥]=?|=)?\s*([-+]?[.,]?[0-9](?:[0-9.,' ]*[0-9])?)([eE][-+]?[0-9]+)?\s*(.*)")
+_NUMBER = re.compile(rf"([{BOUND_SIGNS}]=?|=)?\s*([-+]?[.,]?[0-9](?:[0-9.,' ]*[0-9])?)([eE][-+]?[0-9]+)?\s*(.*)")
 _PAIR = re.compile(r"([0-9]{2,3}(?:\.[0-9]+)?) ?/ ?([0-9]{2,3}(?:\.[0-9]+)?) ?(?:mm ?\[?hg\]?)?", re.IGNORECASE)
 _EITHER_WAY = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 _GROUPED = re.compile(r"[-+]?[1-9][0-9]{0,2}([.,' ])[0-9]{3}(?:\1[0-9]{3})*(?:(?!\1)[.,][0-9]+)?")
@@ -184,7 +184,7 @@ def numbers(column: pa.Array, name: str, habits: Habits) -> Numbers:
     for place, cell in zip(odd, spelt, strict=True):
         value[place], remark[place], second[place] = _odd_number(cell, name, habits.decimal, "," in marks)
     is_bound = np.zeros(len(value), bool)
-    is_bound[odd] = [cell.startswith(tuple("<>≤≥")) or cell.endswith("+") for cell in spelt]
+    is_bound[odd] = [cell.startswith(tuple(BOUND_SIGNS)) or cell.endswith("+") for cell in spelt]
     is_bound &= ~np.isnan(value)
     return Numbers(value[index], pa.array(remark, pa.string()).take(index), second[index], is_bound[index])
 

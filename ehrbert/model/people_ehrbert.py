@@ -19,7 +19,7 @@ from .parsing_ehrbert import (
     times,
     visit_ids,
 )
-from .records_ehrbert import ACUTE_VISITS
+from .records_ehrbert import ACUTE_VISITS, DEMOGRAPHICS
 from .rows_ehrbert import (
     AT_LATEST,
     Rows,
@@ -64,9 +64,7 @@ def who_and_when(columns: Columns, habits: Habits) -> tuple[np.ndarray, np.ndarr
         facts = [births(subject, np.where(known, AGE_ZERO, NULL))]
     facts.append(deaths(subject, death, is_dead))
     check_sex_codes(columns["sex"].unique().to_pylist())
-    facts += [
-        category(kind, subject, columns[kind], stated=time) for kind in ("sex", "race", "ethnicity") if kind in columns
-    ]
+    facts += [category(kind, subject, columns[kind], stated=time) for kind in DEMOGRAPHICS if kind in columns]
     if "visit_type" in columns:
         facts.append(_hospital_visits(columns, subject, time))
     return subject, time, join(facts, people)
@@ -122,8 +120,7 @@ def _hospital_visits(columns: Columns, subject: np.ndarray, time: np.ndarray) ->
         value=0,
         visit=visit_ids(columns["visit_id"]),
     )
-    is_acute = np.array([term.code in ACUTE_VISITS for term in found.terms], bool)
-    return found._replace(records=found.records[is_acute[found.records["term"]]])
+    return found._replace(records=found.records[found.marked(lambda term: term.code in ACUTE_VISITS)])
 
 
 def _dates(columns: Columns, habits: Habits) -> dict[str, np.ndarray]:

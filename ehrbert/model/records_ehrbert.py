@@ -14,6 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 YEAR = 365.25
+NEVER = np.iinfo(np.int64).max
 DEMOGRAPHICS = ("sex", "race", "ethnicity")
 ADULT_AGE = 18
 ACUTE_VISITS = ("VISIT//inpatient", "VISIT//emergency")
@@ -53,6 +54,22 @@ def run_starts(*columns: np.ndarray) -> np.ndarray:
 def first_of_run(starts: np.ndarray) -> np.ndarray:
     """For each row, the index of the row that began its run."""
     return np.maximum.accumulate(np.where(starts, np.arange(len(starts)), 0))
+
+
+def means_by_key(key: np.ndarray, value: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each distinct key, in rising order: its first row, and the mean of its values."""
+    order = np.argsort(key, kind="stable")
+    starts = np.flatnonzero(run_starts(key[order]))
+    return order[starts], np.add.reduceat(value[order], starts, dtype=np.float64) / np.diff(starts, append=len(order))
+
+
+def visit_begins(person: np.ndarray, visit: np.ndarray, visits: np.ndarray, begins: np.ndarray) -> np.ndarray:
+    """For each row, when its person's visit of that id began; NEVER without one. The rows `visits` have `begins`."""
+    key = visit * 0x3779B97F4A7C15 + person
+    index, known = pd.factorize(key[visits])
+    begun = np.full(len(known) + 1, NEVER)
+    np.minimum.at(begun, index, begins.astype(np.int64))
+    return begun[pd.Index(known).get_indexer(key)]
 
 
 def expand(start: np.ndarray, stop: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -293,10 +310,7 @@ def _of_stays(
     within = keys <= reach[np.searchsorted(begins, keys, side="right") - 1]
 
     named = stays[known[stays]]
-    index, ids = pd.factorize(visit[named] * 0x3779B97F4A7C15 + person[named])
-    begun = np.full(len(ids) + 1, np.iinfo(np.int32).max)
-    np.minimum.at(begun, index, day[named])
-    linked = day[rows] >= begun[pd.Index(ids).get_indexer(visit[rows] * 0x3779B97F4A7C15 + person[rows])]
+    linked = day[rows] >= visit_begins(person[rows], visit[rows], np.searchsorted(rows, named), day[named])
     return rows[np.where(known[rows], linked, within)]
 
 

@@ -45,6 +45,10 @@ class Rows(NamedTuple):
     terms: list[Term]
     people: pa.Array | None = None  # ids, as text, of people that these rows make known
 
+    def marked(self, test: Callable[[Term], bool]) -> np.ndarray:
+        """True for each row whose term passes `test`, which is called once for each term."""
+        return np.array(list(map(test, self.terms)), bool)[self.records["term"]]
+
 
 def rows(
     subject: np.ndarray,
@@ -121,8 +125,8 @@ def readings(
 def with_stays(found: Rows, ends: Callable[[np.ndarray], np.ndarray]) -> Rows:
     """Give inpatient and emergency visits their length. `ends` gives the times at which some of the rows end."""
     records = found.records
-    records["value"][_marked(found, lambda term: term.kind == "visit")] = np.nan
-    stays = np.flatnonzero(_marked(found, lambda term: term.kind == "visit" and term.code in ACUTE_VISITS))
+    records["value"][found.marked(lambda term: term.kind == "visit")] = np.nan
+    stays = np.flatnonzero(found.marked(lambda term: term.kind == "visit" and term.code in ACUTE_VISITS))
     if len(stays):
         days = ends(stays) // SECONDS_A_DAY - records["time"][stays] // SECONDS_A_DAY
         records["value"][stays] = np.where((days >= 0) & (days <= LONGEST_STAY), days, np.nan)
@@ -132,7 +136,7 @@ def with_stays(found: Rows, ends: Callable[[np.ndarray], np.ndarray]) -> Rows:
 def category(kind: str, subject: np.ndarray, *fields: pa.Array, stated: np.ndarray | int = NULL) -> Rows:
     """Sex, race or ethnicity, from the first of `fields` that gives a known answer."""
     found = _answers(kind, subject, fields, stated)
-    return _without_repeats(found, _marked(found, lambda term: term.code is not None))
+    return _without_repeats(found, found.marked(lambda term: term.code is not None))
 
 
 def births(
@@ -169,17 +173,13 @@ def people_rows(
         [
             rows(subject, NULL, lambda: Term(table, "person"), visit=rank),
             Rows(born.records[birth != NULL], born.terms),
-            *(Rows(part.records[_marked(part, lambda term: term.code is not None)], part.terms) for part in parts),
+            *(Rows(part.records[part.marked(lambda term: term.code is not None)], part.terms) for part in parts),
         ]
     )
 
 
 def _answers(kind: str, subject: np.ndarray, fields: Sequence[pa.Array], stated: np.ndarray | int) -> Rows:
     return rows(subject, NULL, lambda *cells: Term(None, kind, spell_category(kind, *cells)), fields, visit=stated)
-
-
-def _marked(found: Rows, test: Callable[[Term], bool]) -> np.ndarray:
-    return np.array(list(map(test, found.terms)), bool)[found.records["term"]]
 
 
 def _without_repeats(found: Rows, chosen: np.ndarray) -> Rows:

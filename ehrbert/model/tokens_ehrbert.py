@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .records_ehrbert import YEAR, Records, Windows, expand, first_of_run, run_starts, timeline_key
+from .records_ehrbert import YEAR, Records, Windows, expand, first_of_run, means_by_key, run_starts, timeline_key
 from .spelling_ehrbert import spell_unit
 
 SPECIAL_TOKENS = {
@@ -107,11 +107,9 @@ class Concepts:
         concept = concepts[index]
         value = np.where(concept < self.num_measurements, records.value[event], 0)
         key = np.cumsum(run_starts(records.person, records.day))[event] * len(self.names) + concept
-        order = np.flatnonzero(~np.isnan(value))
-        order = order[np.argsort(key[order], kind="stable")]
-        starts = np.flatnonzero(run_starts(key[order]))
-        means = np.add.reduceat(value[order], starts, dtype=np.float64) / np.diff(starts, append=len(order))
-        first = order[starts]
+        known = np.flatnonzero(~np.isnan(value))
+        first, means = means_by_key(key[known], value[known])
+        first = known[first]
         event, visit = event[first], np.cumsum(records.starts_visit, dtype=np.int32)
         return Readings(
             records.person[event],

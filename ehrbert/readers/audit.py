@@ -21,11 +21,10 @@ def audit_tables(plan: Plan, counts: np.ndarray, extract: Extract) -> pd.DataFra
     names = [KEPT, *(f"dropped: {reason}" for reason in outcomes(plan)[1:])]
     totals = Counter({(table, f"dropped: {reason}"): rows for (table, reason), rows in (+extract.skipped).items()})
     for number, outcome in np.argwhere(counts):
-        if table := plan.rules[number].term.table:
-            is_bound = (
-                not outcome and plan.rules[number].term.is_bound and plan.rules[number].term.kind == "measurement"
-            )
-            totals[table, f"{KEPT}: {BOUND}" if is_bound else names[outcome]] += int(counts[number, outcome])
+        term = plan.rules[number].term
+        if term.table:
+            is_bound = not outcome and term.is_bound and term.kind == "measurement"
+            totals[term.table, f"{KEPT}: {BOUND}" if is_bound else names[outcome]] += int(counts[number, outcome])
     tables = list(dict.fromkeys([*extract.tables, *sorted(table for table, _ in totals)]))
     totals.update({(table, KEPT): 0 for table in tables})
     order = sorted(totals, key=lambda key: (tables.index(key[0]), not key[1].startswith(KEPT), key[1]))

@@ -18,12 +18,11 @@ import pyarrow as pa
 import sqlglot
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Columns, InputError
+from ehrbert.model.parsing_ehrbert import BOUND_SIGNS, Columns, InputError
 from ehrbert.readers import spark, vocabulary
 from ehrbert.readers.exports import omop
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import coalesced, header_key, without_values
-from ehrbert.readers.omop_rows import BOUND_SIGNS
 from ehrbert.readers.options import Options
 
 ENGINES = {

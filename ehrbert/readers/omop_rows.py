@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 
 from ehrbert.model.ids_ehrbert import people_in
 from ehrbert.model.parsing_ehrbert import (
+    BOUND_SIGNS,
     NULL,
     SECONDS_A_DAY,
     Columns,
@@ -28,7 +29,6 @@ from ehrbert.model.rows_ehrbert import DEATH_CODE, Rows, Term, people_rows, read
 from ehrbert.model.spelling_ehrbert import BLANK, spell_category, spell_unit, word
 
 BOUNDS = (4171756, 4171754, 4172704, 4171755)  # <, <=, >, >=
-BOUND_SIGNS = "<>≤≥"
 UNIT_OR = "\x1f"  # parts a unit's concept from the source's text for it, until the vocabulary has been asked
 
 

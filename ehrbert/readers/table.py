@@ -94,7 +94,7 @@ def _wide_rows(columns: Columns, batch: Columns, measures: list[Measure], label:
             return Term(f"{label}: {measure.header}", kind, measure.code, unit)
 
         found = readings(subject, time, term, [batch[measure.unit_header or ""], values.is_answer], values, visit)
-        has_text = np.array([term.problem is not None or term.kind == "condition" for term in found.terms], bool)
-        filled = ~np.isnan(found.records["value"]) | has_text[found.records["term"]]
+        has_text = found.marked(lambda term: term.problem is not None or term.kind == "condition")
+        filled = ~np.isnan(found.records["value"]) | has_text
         parts.append(found._replace(records=found.records[filled]))
     return join(parts, facts.people)
