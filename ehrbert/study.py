@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from ehrbert.cohort.design import Design
+from ehrbert.cohort.keys import person_keys
 from ehrbert.cohort.selection import Cohort, select_cohort
 from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING, assign_splits, hash_to_unit
 from ehrbert.errors import EHRBertError
@@ -46,6 +47,10 @@ class Study:
         """The OMOP concept id of each code that has one."""
         known = pd.concat([table[["code", "concept_id"]] for table in (self.data.codes, self.data.hierarchy)]).dropna()
         return dict(zip(known["code"].tolist(), known["concept_id"].tolist(), strict=True))
+
+    @cached_property
+    def person_keys(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        return person_keys(self.cohort, dated=self.data.dated)
 
     @cached_property
     def fingerprint(self) -> str:

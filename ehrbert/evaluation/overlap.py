@@ -5,7 +5,6 @@ people's rows. Regressing that on the sum of a group here gives the share of the
 fewer numbers than people, so one person is lost in the noise of the others.
 """
 
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,15 +12,14 @@ import numpy as np
 import pandas as pd
 from scipy.stats import t as student
 
+from ehrbert.cohort.keys import mixed
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.errors import EHRBertError
-from ehrbert.model.records_ehrbert import YEAR, Records, first_of_run, run_starts
 from ehrbert.prepared import Prepared
 from ehrbert.study import Study, fingerprint
 
 Sketch = dict[str, str]  # for each kind of key, the sum as numbers with spaces between
 
-READINGS_IN_A_KEY, ENOUGH_READINGS = 5, 3  # with fewer, age and sex help to tell people apart
 PEOPLE_PER_NUMBER, USUAL_SIZES, LEAST_SIZE = 8, (64, 1024), 8
 SUBSTANTIAL = 0.05  # of a group
 CERTAIN, LIKELY, PROBABLE = 1e-4, 1e-3, 1e-2  # one-sided p-values
@@ -46,7 +44,7 @@ class Overlap:
 def sketch_people(study: Study) -> Sketch:
     """Of everyone in a study who is not held out."""
     sketch = {}
-    for name, (people, keys) in _keys(study).items():
+    for name, (people, keys) in study.person_keys.items():
         keys = keys[study.split[people] != HELD_OUT]
         size = min(int(np.clip(len(keys) // PEOPLE_PER_NUMBER, *USUAL_SIZES)), len(keys) // 2)
         if size >= LEAST_SIZE:
@@ -68,7 +66,7 @@ def find_overlap(config: Any, study: Study) -> Overlap:
     is_held_out, in_cohort = study.split == HELD_OUT, np.zeros(len(study.split), bool)
     in_cohort[study.cohort.windows.person] = True
     groups = np.stack([in_cohort & ~is_held_out, in_cohort & is_held_out, ~in_cohort & ~is_held_out])
-    keys, sketches = _keys(study), config.fitted_people or []
+    keys, sketches = study.person_keys, config.fitted_people or []
     is_own, at_most = bool(config.fitted_on) and source_digest(study.data) in config.fitted_on, 0.0
     for sketch in sketches:
         sums = {name: _sums(sketch[name], *keys[name], groups) for name in keys if name in sketch}
@@ -122,55 +120,8 @@ def _shares(columns: np.ndarray) -> pd.DataFrame:
 
 
 def _sum_of_signs(keys: np.ndarray, size: int) -> np.ndarray:
-    salts, ones = _mixed(np.arange(1, -(-size // 64) + 1)), np.zeros(size, np.int64)
+    salts, ones = mixed(np.arange(1, -(-size // 64) + 1)), np.zeros(size, np.int64)
     for start in range(0, len(keys), 10_000):
         words = pd.util.hash_array((keys[start : start + 10_000, None] ^ salts).ravel()).astype("<u8")
         ones += np.unpackbits(words.view(np.uint8)).reshape(-1, 64 * len(salts)).sum(axis=0, dtype=np.uint16)[:size]
     return 2 * ones - len(keys)
-
-
-def _keys(study: Study) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each kind of key, the people who have one, and their keys.
-
-    An id comes with sex and birth, since many sites number people from 1. The first and the last readings come with
-    the months between them, which new ids and shifted dates leave as they are.
-    """
-    records = study.cohort.records
-    first_day, sex = records.span()[0], pd.util.hash_array(records.sex.astype(object))
-    year = np.nan_to_num(records.birth if study.data.dated else first_day) // YEAR
-    keys = {"id": (np.flatnonzero(~np.isnan(first_day)), _mixed(records.subject_id, sex, year)[~np.isnan(first_day)])}
-    parts = [_reading_keys(study, part) for part in records.split()]
-    for number, name in enumerate(("first", "last")):
-        found = np.concatenate([part[number] for part in parts])
-        _, index, holders = np.unique(found, return_index=True, return_counts=True)
-        people = index[(holders <= 2) & (found[index] != 0)]  # a key that several have would match strangers too
-        keys[name] = people, found[people]
-    return keys
-
-
-def _reading_keys(study: Study, part: Records) -> list[np.ndarray]:
-    """The keys of each person's first and last target readings; 0 for someone with none."""
-    events, target = study.cohort.labeller.readings(part)
-    codes = np.array([zlib.crc32(entry["code"].encode()) for entry in study.cohort.targets])[target]
-    few, found = np.bincount(part.person[events], minlength=len(part)) < ENOUGH_READINGS, []
-    for order in (slice(None), slice(None, None, -1)):
-        rows = events[order]
-        person, day = part.person[rows], part.day[rows]
-        start = first_of_run(run_starts(person))
-        about = _mixed(
-            pd.util.hash_array(part.sex.astype(object))[person], np.nan_to_num(day - part.birth[person]) // YEAR
-        )
-        months, value = np.round((day - day[start]) / (YEAR / 12)), np.round(part.value[rows].astype(float), 1) * 10
-        pieces = _mixed(codes[order], months, np.round(value), about * few[person])
-        near, keys = np.arange(len(rows)) - start < READINGS_IN_A_KEY, np.zeros(len(part), np.uint64)
-        np.add.at(keys, person[near], pieces[near])
-        found.append(keys)
-    return found
-
-
-def _mixed(*columns: np.ndarray) -> np.ndarray:
-    """One hash of several columns of whole numbers."""
-    key = np.ones(len(columns[0]), np.uint64)
-    for column in columns:
-        key = pd.util.hash_array(pd.util.hash_array(key) + column.astype(np.int64).view(np.uint64))
-    return key
