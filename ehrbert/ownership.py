@@ -23,7 +23,7 @@ class Result:
 
     Args:
         marker: The path of a file that each such result has. It arrives last, and tells one kind from another.
-        private: Whether it holds data of single people, so that only its owner may read it.
+        private: Whether a new folder for it is its owner's alone. The code that writes the files closes those.
         list_files: For a result that lists its own files, reads that list. Any other gets a hidden record of them.
     """
 
@@ -57,8 +57,6 @@ class Result:
             paths = (path for path in sorted(folder.rglob("*")) if path.is_file() and path != folder / RECORD)
             files = {path.relative_to(folder).as_posix(): checksum(path) for path in paths}
             (folder / RECORD).write_text(json.dumps({"marker": self.marker, "files": files}, indent=1))
-        if self.private:
-            make_private(folder)
 
 
 def checksum(path: Path) -> int:
