@@ -23,15 +23,16 @@ from transformers import TrainerCallback, TrainingArguments
 
 from ehrbert import EHRBertTrainer
 from ehrbert.cohort.design import Design
-from ehrbert.model.inference_ehrbert import run_model
-from ehrbert.model.kernels_ehrbert import has_bf16
-from ehrbert.model.records_ehrbert import Windows
+from ehrbert.forecast.hardware import has_bf16
+from ehrbert.forecast.inference import run_model
 from ehrbert.readers import read
 from ehrbert.study import open_study
+from ehrbert.timeline.windows import Windows
 from ehrbert.training.arguments import stage_arguments
-from ehrbert.training.collators import window_dataset
+from ehrbert.training.collator import EHRBertCollator
 from ehrbert.training.presets import PAPER
 from ehrbert.training.task import Task, build_task
+from ehrbert.training.window_data import WindowData
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
@@ -85,8 +86,8 @@ def train(task: Task, model: Any, work: str, rows: np.ndarray, batch: int, stock
         (StockTrainer if stock else EHRBertTrainer)(
             model,
             TrainingArguments(folder, disable_tqdm=True, **keywords),
-            train_dataset=window_dataset(task.encoded, rows, training=True),
-            data_collator=getattr(task, f"{work}_data")()["data_collator"],
+            train_dataset=WindowData(task.encoded, rows, task.labels),
+            data_collator=EHRBertCollator(task.processor, mlm=work == "pretraining", seed=0, only_masked=True),
             callbacks=[Clock()],
         ).train()
     return [end - start for start, end in pairwise(marks)]

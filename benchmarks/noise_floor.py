@@ -14,10 +14,10 @@ import pandas as pd
 
 from ehrbert.cohort.design import COHORTS
 from ehrbert.cohort.labels import Labels
-from ehrbert.model.records_ehrbert import timeline_key
 from ehrbert.readers import read
 from ehrbert.simulation.truth import load_truth
 from ehrbert.study import open_study
+from ehrbert.timeline.windows import timeline_key
 
 
 def noise_floor(export: Path) -> pd.DataFrame:

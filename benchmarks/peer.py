@@ -6,7 +6,7 @@ import torch
 from transformers import BertConfig, BertModel, Trainer
 from transformers.trainer_pt_utils import get_length_grouped_indices
 
-from ehrbert.model.layers_ehrbert import take_places
+from ehrbert.model.layers import take_places
 
 SHAPE = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
@@ -38,8 +38,9 @@ class StockEncoder(torch.nn.Module):
             stock.output.dense.load_state_dict(layer.output.state_dict())
             stock.output.LayerNorm.load_state_dict(layer.output_norm.state_dict())
 
-    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor, places: torch.Tensor, **ids: Any) -> Any:
-        output = self.bert(inputs_embeds=self.embeddings(input_ids, **ids), attention_mask=attention_mask)
+    def forward(self, *inputs: torch.Tensor, places: torch.Tensor, **_: Any) -> Any:
+        *ids, attention_mask, values, times = inputs
+        output = self.bert(inputs_embeds=self.embeddings(*ids, values, times), attention_mask=attention_mask)
         output.last_hidden_state = take_places(output.last_hidden_state, places)  # so that its heads do no more work
         output.pooler_output = output.pooler_output.to(self.embeddings.norm.weight.dtype)
         return output
@@ -49,4 +50,4 @@ class StockTrainer(Trainer):
     """Groups a short run by length as well as it would a long one, so that the peer is not slowed by padding."""
 
     def _get_train_sampler(self, train_dataset: Any = None) -> list[int]:
-        return get_length_grouped_indices(list(self.train_dataset["length"]), self.args.train_batch_size, MEGA_BATCH)
+        return get_length_grouped_indices(self.train_dataset.lengths.tolist(), self.args.train_batch_size, MEGA_BATCH)

@@ -17,9 +17,9 @@ SINGLE_PEOPLE = 20
 def forward_seconds(checkpoint: Path, prepared: Path) -> float:
     """The network alone, over everyone: encoding and the cutting of batches are not counted."""
     from ehrbert.checkpoint import load_checkpoint
-    from ehrbert.model.inference_ehrbert import run_model
-    from ehrbert.model.records_ehrbert import Records
+    from ehrbert.forecast.inference import run_model
     from ehrbert.prepared import Prepared
+    from ehrbert.timeline.records import Records
 
     model, processor = load_checkpoint(checkpoint)
     records = Records.from_shards(Prepared.open(prepared).shards(coded=True), processor.readings)

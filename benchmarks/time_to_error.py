@@ -17,8 +17,8 @@ from ehrbert.cohort.design import Design
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.readers import read
 from ehrbert.study import open_study
-from ehrbert.training.fitting import fit, forecast_cohort
 from ehrbert.training.presets import PRESETS
+from ehrbert.training.stages import fit, forecast_cohort
 from ehrbert.training.task import build_task
 
 

@@ -1,40 +1,49 @@
-"""Where the commands save and load a checkpoint. `model/saving_ehrbert.py` knows its files."""
+"""Where the commands save and load a checkpoint. `storage/` knows its files."""
 
 import difflib
 import os
 import re
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import get_token
-from transformers.utils import logging as transformers_logging
 
-from ehrbert.errors import EHRBertError
-from ehrbert.model.modeling_ehrbert import EHRBertForMaskedLM, EHRBertForMultiTargetRegression, EHRBertModel
+from ehrbert.errors import CheckpointError, EHRBertError
+from ehrbert.forecast.inference import check_can_forecast
+from ehrbert.model.base import HEADS, EHRBertPreTrainedModel
+from ehrbert.model.configuration_ehrbert import EHRBertConfig
+from ehrbert.model.modeling_ehrbert import EHRBertForMultiTargetRegression, EHRBertModel
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
-from ehrbert.model.saving_ehrbert import CONFIG, CheckpointError, check_parts_agree, fetch, read_config
+from ehrbert.quiet import quiet
+from ehrbert.storage.files import CONFIG, WEIGHTS, naming, read_config
+from ehrbert.storage.hub import fetch
 
 Model = str | os.PathLike[str]
 RUN_SUBFOLDER = "model"  # where `train` puts the checkpoint
-_CLASSES = {found.__name__: found for found in (EHRBertForMaskedLM, EHRBertForMultiTargetRegression)}
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-def save_checkpoint(model: Any, processor: EHRBertProcessor, folder: Path) -> None:
+def save_checkpoint(model: EHRBertPreTrainedModel, processor: EHRBertProcessor, folder: Path) -> None:
     model.processor = processor
-    model.save_pretrained(folder)
+    with quiet():
+        model.save_pretrained(folder)
 
 
 def load_checkpoint(
-    model: Model, *, revision: str | None = None, model_class: Any = EHRBertForMultiTargetRegression
-) -> tuple[Any, EHRBertProcessor]:
+    model: Model, *, revision: str | None = None
+) -> tuple[EHRBertForMultiTargetRegression, EHRBertProcessor]:
+    """Open a forecasting model, on the GPU if there is one."""
+    loaded = open_checkpoint(model, revision, EHRBertForMultiTargetRegression)
+    check_can_forecast(loaded)
+    return loaded.to("cuda" if torch.cuda.is_available() else "cpu"), loaded.checked_processor()
+
+
+def open_checkpoint(
+    model: Model, revision: str | None = None, model_class: type[EHRBertPreTrainedModel] | None = None
+) -> EHRBertPreTrainedModel:
     """Open a folder or a Hub id with this package's own classes. No code of the checkpoint is run, and no pickle.
 
-    With `model_class=None`, the class is the one that saved it.
+    Without `model_class`, the class is the one that saved it.
     """
     name = locate(model, revision)
     try:
@@ -42,18 +51,20 @@ def load_checkpoint(
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise EHRBertError(f"{name}: is no folder, and could not be fetched from the Hub: {cause}") from None
+    stored = read_config(folder, name)
+    with naming(name, CONFIG):
+        config = EHRBertConfig.from_dict(stored)
+    model_class = model_class or HEADS.get((config.architectures or [""])[0], EHRBertModel)
     try:
-        config = read_config(folder, name)
-        model_class = model_class or _CLASSES.get((config.architectures or [""])[0], EHRBertModel)
-        with _quiet():
+        with quiet():
             loaded = model_class.from_pretrained(folder, config=config)
-        check_parts_agree(loaded, loaded.processor)
-    except CheckpointError as error:
-        raise EHRBertError(str(error).replace(str(folder), name)) from None
+    except CheckpointError as error:  # the folder of a Hub id is in a cache
+        raise CheckpointError(str(error).replace(str(folder), name)) from None
     except RuntimeError:
-        raise EHRBertError(f"{name}/model.safetensors: its shapes are not those that {CONFIG} describes") from None
+        raise CheckpointError(f"{name}/{WEIGHTS}: its shapes are not those that {CONFIG} describes") from None
     loaded.name_or_path = name
-    return loaded.to("cuda" if torch.cuda.is_available() else "cpu"), loaded.processor
+    loaded.checked_processor()
+    return loaded
 
 
 def locate(model: Model, revision: str | None) -> str:
@@ -75,19 +86,3 @@ def locate(model: Model, revision: str | None) -> str:
             hint = f"did you mean {similar[0]}? If" if similar else "if"
             raise EHRBertError(f"{model}: no such folder; {hint} it is a Hub id, add --revision main")
     return model
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Each fault that Transformers would report at length is refused here in one line."""
-    verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
-    transformers_logging.disable_progress_bar()
-    transformers_logging.set_verbosity_error()
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".* holds no head for")
-            yield
-    finally:
-        transformers_logging.set_verbosity(verbosity)
-        if had_bars:
-            transformers_logging.enable_progress_bar()

@@ -121,26 +121,26 @@ def staged_folder(out: Path, result: Result, *, overwrite: bool = False, renew: 
         move_in(work, result)
 
 
+def check_file(out: Path, *, overwrite: bool, is_earlier: Callable[[Path], bool]) -> None:
+    if out.is_dir():
+        raise EHRBertError(f"{out}: is a folder, and a file name is needed")
+    if out.exists() and not (out.is_file() and (not out.stat().st_size or is_earlier(out))):
+        raise not_ours(out)
+    if out.exists() and not overwrite:
+        raise EHRBertError(f"{out}: already exists; name another file or pass --overwrite")
+
+
 @contextmanager
 def staged_file(out: Path, *, overwrite: bool = False, is_earlier: Callable[[Path], bool] = bool) -> Iterator[Path]:
     """Yield a path in a scratch folder; the file written there becomes `out` if the block succeeds.
 
     Only its owner can read it. `is_earlier` tells a file that the same command wrote, which `overwrite` replaces.
     """
-
-    def check() -> None:
-        if out.is_dir():
-            raise EHRBertError(f"{out}: is a folder, and a file name is needed")
-        if out.exists() and not (out.is_file() and (not out.stat().st_size or is_earlier(out))):
-            raise not_ours(out)
-        if out.exists() and not overwrite:
-            raise EHRBertError(f"{out}: already exists; name another file or pass --overwrite")
-
     _sweep(out.parent)
-    check()
+    check_file(out, overwrite=overwrite, is_earlier=is_earlier)
     with scratch_folder(out.parent) as work:
         yield work / out.name
-        check()  # another run may have finished meanwhile
+        check_file(out, overwrite=overwrite, is_earlier=is_earlier)  # another run may have finished meanwhile
         make_private(work / out.name)
         (work / out.name).replace(out)
 

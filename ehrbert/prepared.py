@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from importlib.metadata import version
 from pathlib import Path
 
 import pandas as pd
@@ -14,9 +13,10 @@ import pyarrow.parquet as pq
 
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.errors import EHRBertError
-from ehrbert.events import CODES, HIERARCHY, SCHEMA
+from ehrbert.events.schema import CODES, HIERARCHY, SCHEMA
 from ehrbert.ownership import Checksums, checksum, make_private
 from ehrbert.spreadsheet import write_csv
+from ehrbert.version import VERSION
 
 FORMAT_VERSION = 2
 MANIFEST = "metadata/ehrbert.json"
@@ -25,7 +25,7 @@ _PEOPLE = pa.schema({"subject_id": pa.int64(), "person_id": pa.string(), "split"
 
 @dataclass(eq=False, repr=False)
 class Prepared:
-    """A source after cleaning. `ehrbert.events` describes the events, and docs/audit.md the two audits."""
+    """A source after cleaning. `ehrbert.events.schema` describes the events, and docs/audit.md the two audits."""
 
     name: str  # safe to print
     format: str
@@ -134,7 +134,7 @@ class Prepared:
         dataset = {
             "dataset_name": Path(self.name).name,
             "etl_name": "ehrbert",
-            "etl_version": version("ehrbert"),
+            "etl_version": VERSION,
             "meds_version": "0.4.1",  # of the schema that is written
             "code_modifier_columns": ["unit"],
             "raw_source_id_columns": ["visit_id"],

@@ -6,9 +6,23 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
 _FORMULA = r"^(\s*[=+\-@]|[\t\r])"
 _NUMBER = r"^[-+]?[0-9]+\.?[0-9]*$"
+
+
+def is_parquet(path: Path) -> bool:
+    """An output table is Parquet by its suffix, and otherwise CSV."""
+    return path.suffix.lower() == ".parquet"
+
+
+def column_names(path: Path) -> list[str]:
+    """Of a table as the commands write it; none for any other file."""
+    try:
+        return pq.read_schema(path).names if is_parquet(path) else list(pd.read_csv(path, nrows=0, compression=None))
+    except (ValueError, OSError):
+        return []
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:

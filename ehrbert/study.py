@@ -17,8 +17,8 @@ from ehrbert.cohort.keys import person_keys
 from ehrbert.cohort.selection import Cohort, select_cohort
 from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING, assign_splits, hash_to_unit
 from ehrbert.errors import EHRBertError
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS, Records
 from ehrbert.prepared import Prepared
+from ehrbert.timeline.records import DEMOGRAPHICS, Records
 
 log = logging.getLogger("ehrbert")
 
@@ -75,14 +75,7 @@ class Study:
 
 def open_study(data: Prepared, design: Design, subsample: int | None = None) -> Study:
     """`subsample` keeps that many people of the source, chosen by a hash of their ids."""
-    people, shards = data.people, data.shards(coded=True)
-    if subsample is not None:
-        if subsample < 1:
-            raise EHRBertError("a subsample needs at least one person")
-        people = people.iloc[np.argsort(hash_to_unit(people["person_id"], "subsample"))[:subsample]]
-        shards = (shard.filter(np.isin(shard["subject_id"].to_numpy(), people["subject_id"])) for shard in shards)
-    records = Records.from_shards(shards, design.readings)
-    pa.default_memory_pool().release_unused()  # reading is over, and NumPy cannot use what Arrow keeps
+    people, records = load_records(data, design.readings, subsample)
     targets = data.catalogue.to_dict()["targets"]
     cohort = select_cohort(records, targets, design, everyone=len(people), dated=data.dated, name=data.name)
     if records.set_aside:
@@ -90,6 +83,24 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None) -> 
         log.info(message, f"{records.set_aside:,}")
     for step in cohort.flow.itertuples():
         log.info("%10s people %s", f"{step.people:,}", step.step)
+    return Study(data, cohort, *ids_and_splits(people, records))
+
+
+def load_records(data: Prepared, readings: str, subsample: int | None = None) -> tuple[pd.DataFrame, Records]:
+    """The source's people, or a `subsample` of them, and the records of those who have any."""
+    people, shards = data.people, data.shards(coded=True)
+    if subsample is not None:
+        if subsample < 1:
+            raise EHRBertError("a subsample needs at least one person")
+        people = people.iloc[np.argsort(hash_to_unit(people["person_id"], "subsample"))[:subsample]]
+        shards = (shard.filter(np.isin(shard["subject_id"].to_numpy(), people["subject_id"])) for shard in shards)
+    records = Records.from_shards(shards, readings)
+    pa.default_memory_pool().release_unused()  # reading is over, and NumPy cannot use what Arrow keeps
+    return people, records
+
+
+def ids_and_splits(people: pd.DataFrame, records: Records) -> tuple[np.ndarray, np.ndarray]:
+    """Each person's id and split, in the order of the records."""
     people = people.set_index("subject_id").reindex(records.subject_id)
     person_ids = people["person_id"].to_numpy(object)
     split = np.asarray(people["split"].astype("category"), dtype=object)  # one string for each split, not each person
@@ -97,4 +108,4 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None) -> 
     for missing in (HELD_OUT, TUNING):
         if missing not in split:
             split = np.where((split == TRAIN) & (assign_splits(person_ids) == missing), missing, split)
-    return Study(data, cohort, person_ids, split)
+    return person_ids, split

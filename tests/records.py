@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ehrbert.model.records_ehrbert import Records
+from ehrbert.timeline.records import Records
 
 SBP = {"name": "sbp", "code": "LOINC/8480-6"}
 

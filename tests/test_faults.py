@@ -21,8 +21,9 @@ import torch
 
 import ehrbert
 from ehrbert import EHRBertError, EHRBertTrainer
+from ehrbert.fitting import correction, gaussian_process
 from ehrbert.output import PROGRESS
-from ehrbert.training import callbacks, curves, filtering
+from ehrbert.training import callbacks
 from tests.processes import finish, start
 from tests.records import cohort_table
 
@@ -32,16 +33,16 @@ COMPARE = {"folds": 2, "models": "mean,retain,no_mtr,paper", "pretraining_epochs
 MOMENTS = {
     "preparation": ("ehrbert.readers.assembly.clean", 1),
     "pre-training": ("ehrbert.EHRBertTrainer.training_step", 8),
-    "a snapshot": ("ehrbert.training.callbacks.KeepBest.save", 2),
+    "a snapshot": ("ehrbert.training.callbacks.Snapshots.seal", 2),
     "fine-tuning": ("ehrbert.EHRBertTrainer.training_step", 9),
-    "the save": ("ehrbert.model.saving_ehrbert.get_relative_import_files", 1),
+    "the save": ("ehrbert.storage.whole.write_code", 1),
 }
 
 
 def set_up(out, moment=None, how=signal.SIGKILL):
     """A snapshot at every step, the log in a file beside `out`, and every temporary folder there too."""
     callbacks.SNAPSHOT_SECONDS, callbacks.SNAPSHOT_SHARE, callbacks.STEPS_BETWEEN_VOTES = 0, 1e9, 1
-    filtering.STEPS = curves.STEPS = 20
+    gaussian_process.STEPS = correction.STEPS = 20
     logging.basicConfig(filename=out.with_suffix(".log"), level="INFO", force=True)
     tempfile.tempdir = os.environ["TMPDIR"] = os.environ["HOME"] = str(out.with_suffix(".tmp"))
     out.with_suffix(".tmp").mkdir(exist_ok=True)
@@ -212,7 +213,7 @@ def test_a_gpu_that_runs_out_of_memory_gets_smaller_parts_of_the_same_batches(so
         return step(self, model, inputs, *args)
 
     monkeypatch.setattr(EHRBertTrainer, "training_step", short_of_memory)
-    monkeypatch.setattr(filtering, "STEPS", 20)
+    monkeypatch.setattr(gaussian_process, "STEPS", 20)
     options = {"max_steps": 4, "pretraining_epochs": 0}
     whole, limit = ehrbert.train(source, tmp_path / "whole", **options), 100
     parts, limit = ehrbert.train(source, tmp_path / "parts", **options), 0

@@ -6,9 +6,9 @@ import pytest
 
 from ehrbert import EHRBertError
 from ehrbert.checkpoint import load_checkpoint
-from ehrbert.model.records_ehrbert import Records
-from ehrbert.model.table_ehrbert import Forecaster
+from ehrbert.forecast.table import Forecaster
 from ehrbert.readers import read
+from ehrbert.timeline.records import Records
 from tests.worlds import FORMATS, draw_world
 
 SEEDS = 12

@@ -6,7 +6,7 @@ Of the paper's three kinds of attention this is the concatenation-based one.
 import torch
 from torch import Tensor, nn
 
-from ehrbert.baselines.visits import TwinGru, code_embedding, pack_visits
+from ehrbert.baselines.visits import code_embedding, pack_visits
 
 
 class Dipole(nn.Module):
@@ -24,7 +24,7 @@ class Dipole(nn.Module):
         super().__init__()
         self.embedding = code_embedding(vocab_size, embedding_size)
         self.visit_bias = nn.Parameter(torch.zeros(embedding_size))
-        self.grus = TwinGru(embedding_size, hidden_size)
+        self.gru = nn.GRU(embedding_size, hidden_size, bidirectional=True)
         # The paper's one matrix over [last; earlier], in two halves, so that the last state is projected once.
         self.query = nn.Linear(2 * hidden_size, attention_size, bias=False)
         self.key = nn.Linear(2 * hidden_size, attention_size, bias=False)
@@ -35,10 +35,9 @@ class Dipole(nn.Module):
 
     def forward(self, input_ids: Tensor, visit_ids: Tensor, code_mask: Tensor, years: Tensor, static: Tensor) -> Tensor:
         visits = pack_visits(input_ids, visit_ids, code_mask, years)
-        mirror, last = visits.mirror, visits.last
+        last = visits.last
         embedded = (visits.embed(self.embedding) + self.visit_bias).relu()  # [V, embedding]
-        forward, backward = self.grus(torch.stack([embedded, embedded[mirror]]), visits.sizes)
-        states = torch.cat([forward, backward[mirror]], dim=1)  # [V, 2 * hidden]
+        states = visits.run(self.gru, embedded)  # [V, 2 * hidden]
         current = states[last]
 
         scores = self.score((self.query(current)[visits.person] + self.key(states)).tanh()).squeeze(1).float()

@@ -10,9 +10,9 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from ehrbert.baselines.dipole import Dipole
 from ehrbert.baselines.retain import Retain
 from ehrbert.baselines.stagenet import StageNet
+from ehrbert.features.tokens import FIRST_CODE
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
-from ehrbert.model.layers_ehrbert import masked_mse
-from ehrbert.model.tokens_ehrbert import FIRST_CODE
+from ehrbert.model.objectives import TargetValues
 
 NETWORKS = {"retain": Retain, "dipole": Dipole, "stagenet": StageNet}
 
@@ -22,6 +22,8 @@ class RecurrentRegressor(nn.Module):
 
     mean: Tensor
     std: Tensor
+    objective = TargetValues()
+    is_transformer = False
 
     def __init__(self, architecture: str, config: EHRBertConfig, mean: Tensor, std: Tensor) -> None:
         super().__init__()
@@ -43,5 +45,5 @@ class RecurrentRegressor(nn.Module):
         static = torch.cat([*map(F.one_hot, ids, self.categories), age], dim=1)
         scores = self.network(input_ids, inputs["visit_ids"], input_ids >= FIRST_CODE, inputs["times"], static)
         logits = self.mean + self.std * scores.float()
-        loss = None if labels is None else masked_mse(logits, labels, num_items_in_batch)
+        loss = None if labels is None else self.objective.loss(logits, labels, num_items_in_batch)
         return SequenceClassifierOutput(loss=loss, logits=logits)

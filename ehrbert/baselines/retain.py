@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ehrbert.baselines.visits import TwinGru, code_embedding, pack_visits
+from ehrbert.baselines.visits import code_embedding, pack_visits
 
 
 class Retain(nn.Module):
@@ -19,7 +19,7 @@ class Retain(nn.Module):
     ) -> None:
         super().__init__()
         self.embedding = code_embedding(vocab_size, embedding_size)
-        self.grus = TwinGru(embedding_size, hidden_size)
+        self.alpha_gru, self.beta_gru = (nn.GRU(embedding_size, hidden_size) for _ in range(2))
         self.alpha = nn.Linear(hidden_size, 1)
         self.beta = nn.Linear(hidden_size, embedding_size)
         self.dropout = nn.Dropout(dropout)
@@ -29,6 +29,8 @@ class Retain(nn.Module):
         visits = pack_visits(input_ids, visit_ids, code_mask, years)
         # The context is a sum over visits, so nothing needs turning back into time order.
         newest_first = self.dropout(visits.embed(self.embedding))[visits.mirror]  # [V, embedding]
-        for_alpha, for_beta = self.grus(newest_first.expand(2, -1, -1), visits.sizes)  # [V, hidden] each
+        for_alpha, for_beta = (
+            visits.run(gru, newest_first) for gru in (self.alpha_gru, self.beta_gru)
+        )  # [V, hidden] each
         context = visits.attend(self.alpha(for_alpha).squeeze(1), self.beta(for_beta).tanh() * newest_first)
         return self.output(torch.cat([self.dropout(context), static], dim=1))

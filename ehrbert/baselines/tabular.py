@@ -9,13 +9,12 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold
 
+from ehrbert.fitting.ridge import blocks, column_scales
+from ehrbert.fitting.vocabulary import InputSettings, fit_processor
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
-from ehrbert.model.records_ehrbert import Records, Windows
-from ehrbert.model.summaries_ehrbert import SERIES
 from ehrbert.study import Study
-from ehrbert.training.linear import blocks, column_scales
-from ehrbert.training.presets import Recipe
-from ehrbert.training.vocabulary import fit_processor
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import Windows
 
 log = logging.getLogger("ehrbert")
 
@@ -113,11 +112,11 @@ BASELINES: dict[str, Callable[[Problem], Forecast]] = {
 
 
 def forecast_baselines(
-    study: Study, fitted: np.ndarray, rows: np.ndarray, names: list[str], recipe: Recipe, seed: int
+    study: Study, fitted: np.ndarray, rows: np.ndarray, names: list[str], settings: InputSettings, seed: int
 ) -> dict[str, np.ndarray]:
     """Fit on the people marked in `fitted`, and forecast the cohort's `rows`: [rows, targets] for each name."""
     cohort = study.cohort
-    processor = fit_processor(study, fitted, replace(recipe, scaling="standard"))
+    processor = fit_processor(study, fitted, replace(settings, scaling="standard"))
     processor.summaries = {name: min(most, len(getattr(processor, name))) for name, most in SUMMARIES.items()}
     known = np.flatnonzero(fitted[cohort.windows.person])
     if len(known) > MAX_PEOPLE:
@@ -129,7 +128,7 @@ def forecast_baselines(
         labelled = np.flatnonzero(~np.isnan(cohort.labels[known, column]))
         varies = np.any([(table[some] != table[labelled[0]]).any(axis=0) for some in blocks(labelled)], axis=0)
         varies[-1] = True  # an estimator needs a column
-        own = (np.arange(table.shape[1]) // len(SERIES) == number) & bool(processor.measurements)
+        own = np.isin(np.arange(table.shape[1]), processor.summary_columns.history_of(number))
         problem = Problem(table[np.ix_(labelled, varies)], cohort.labels[known[labelled], column], own[varies], seed)
         fits.append((column, varies, {name: BASELINES[name](problem) for name in names}))
         del problem  # before the next one is made
@@ -148,4 +147,4 @@ def forecast_baselines(
 def _summaries(processor: EHRBertProcessor, records: Records, windows: Windows) -> np.ndarray:
     """`windows` are in the order of their people, as the parts are."""
     parts = records.histories(windows)
-    return np.concatenate([processor.summarise(part, own, processor.concepts.read(part))[0] for _, part, own in parts])
+    return np.concatenate([processor.summariser(part, own, processor.concepts.read(part))[0] for _, part, own in parts])

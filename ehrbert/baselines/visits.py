@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils.rnn import PackedSequence
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ class Visits:
     def embed(self, embedding: nn.Embedding) -> Tensor:
         """[V, size]: the papers' product of a weight matrix and a visit's multi-hot vector."""
         return F.embedding_bag(self.codes, embedding.weight, self.offsets, mode="sum")
+
+    def run(self, gru: nn.GRU, inputs: Tensor) -> Tensor:
+        """[V, hidden] from `inputs` [V, size], in full precision: a step is too small for bf16 to repay its casts."""
+        with torch.autocast(inputs.device.type, enabled=False):
+            return gru(PackedSequence(inputs.float(), torch.tensor(self.sizes)))[0].data
 
     def attend(self, scores: Tensor, values: Tensor) -> Tensor:
         """[B, size]: each person's `values` [V, size], weighted by the softmax of their `scores` [V]."""
@@ -83,34 +89,3 @@ def code_embedding(vocab_size: int, size: int) -> nn.Embedding:
     embedding = nn.Embedding(vocab_size, size)
     nn.init.uniform_(embedding.weight, -0.1, 0.1)
     return embedding
-
-
-class TwinGru(nn.Module):
-    """Two independent GRUs over packed visits, stepped together. Gates are in torch's order: reset, update, new."""
-
-    def __init__(self, input_size: int, hidden_size: int) -> None:
-        super().__init__()
-
-        def uniform(rows: int) -> nn.Parameter:
-            return nn.Parameter(torch.empty(2, rows, 3 * hidden_size).uniform_(-(hidden_size**-0.5), hidden_size**-0.5))
-
-        self.hidden_size = hidden_size
-        self.input_weight, self.input_bias = uniform(input_size), uniform(1)
-        self.state_weight, self.state_bias = uniform(hidden_size), uniform(1)
-
-    def forward(self, inputs: Tensor, sizes: list[int]) -> Tensor:
-        """[2, V, input] to [2, V, hidden]."""
-        parts = [2 * self.hidden_size, self.hidden_size]
-        given_gates, given_new = torch.baddbmm(self.input_bias, inputs, self.input_weight).float().split(parts, dim=2)
-        state = given_new.new_zeros(2, sizes[0], self.hidden_size)
-        states = []
-        # A step is too small for bf16 to repay its casts.
-        with torch.autocast(inputs.device.type, enabled=False):
-            for gates, new in zip(given_gates.split(sizes, dim=1), given_new.split(sizes, dim=1), strict=True):
-                state = state[:, : new.shape[1]]
-                recalled = torch.baddbmm(self.state_bias, state, self.state_weight)
-                recalled_gates, recalled_new = recalled.split(parts, dim=2)
-                reset, update = (gates + recalled_gates).sigmoid().chunk(2, dim=2)
-                state = torch.lerp(torch.addcmul(new, reset, recalled_new).tanh(), state, update)
-                states.append(state)
-        return torch.cat(states, dim=1)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.spelling_ehrbert import spell_unit
-from ehrbert.model.targets_ehrbert import EVERY_MEASUREMENT
+from ehrbert.events.spelling import spell_unit
+from ehrbert.events.targets import EVERY_MEASUREMENT
 
 DEFAULT_FILE = Path(__file__).with_name("targets.toml")
 

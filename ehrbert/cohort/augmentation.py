@@ -4,7 +4,9 @@ import numpy as np
 
 from ehrbert.cohort.labels import Labels, days
 from ehrbert.cohort.selection import Cohort
-from ehrbert.model.records_ehrbert import Records, Windows, first_of_run, run_starts, timeline_key
+from ehrbert.timeline.arrays import first_of_run, run_starts
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import Windows, timeline_key
 
 DRAWS_PER_WINDOW = 3  # most draws fail in a short record
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.records_ehrbert import READINGS
+from ehrbert.timeline.records import READINGS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 
 from ehrbert.cohort.selection import Cohort
-from ehrbert.model.records_ehrbert import YEAR, Records, first_of_run, run_starts
+from ehrbert.timeline.arrays import first_of_run, run_starts
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import YEAR
 
 READINGS_IN_A_KEY, ENOUGH_READINGS = 5, 3  # with fewer, age and sex help to tell people apart
 

@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from ehrbert.model.records_ehrbert import YEAR, Records, Windows, expand, means_by_key, run_starts, timeline_key
+from ehrbert.timeline.arrays import expand, means_by_key, run_starts
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import YEAR, Windows, timeline_key
 
 
 def days(years: np.ndarray | float) -> np.ndarray:
@@ -22,6 +24,10 @@ class Labels:
         target = self.target_of_item.take(part.item)
         events = np.flatnonzero((target >= 0) & ~np.isnan(part.value))
         return events, target[events]
+
+    def last_days(self) -> np.ndarray:
+        """Each person's last day with a reading of any target; NaN for someone with none."""
+        return np.concatenate([part.last_day(self.readings(part)[0]) for part in self.records.split()])
 
     def __call__(self, windows: Windows) -> np.ndarray:
         """[windows, targets], NaN where a target has no reading in the window."""

@@ -10,7 +10,9 @@ import pandas as pd
 from ehrbert.cohort.design import Design
 from ehrbert.cohort.labels import Labels, days
 from ehrbert.errors import EHRBertError
-from ehrbert.model.records_ehrbert import YEAR, Records, Windows, first_of_run, parse_day, run_starts
+from ehrbert.timeline.arrays import first_of_run, run_starts
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import YEAR, Windows, parse_day
 
 
 @dataclass
@@ -45,7 +47,7 @@ def select_cohort(
 ) -> Cohort:
     """`everyone` counts the people of the source, with events or without; `name` is the source's, for messages."""
     labeller = Labels(records, [target["code"] for target in targets], design.window_years)
-    last_reading = np.concatenate([part.last_day(labeller.readings(part)[0]) for part in records.split()])
+    last_reading = labeller.last_days()
     if np.isnan(last_reading).all() and records.set_aside:
         raise EHRBertError(
             f"{name}: no target has a reading outside inpatient and emergency visits; to use those, say --readings all"
@@ -56,35 +58,22 @@ def select_cohort(
             f"{name}: no measurement holds a usable value of any target ({names}); `ehrbert prepare` shows why"
         )
     first, last = records.span()
-    cutoff = _cutoffs(records, design, np.where(np.isnan(last_reading), last, last_reading), dated)
+    cutoff = design_cutoffs(records, design, np.where(np.isnan(last_reading), last, last_reading), dated)
     windows = Windows(
         np.arange(len(records)), np.nan_to_num(cutoff).astype(np.int64), np.full(len(records), float(design.gap_years))
     )
     labels = labeller(windows)
-    visits = np.concatenate(
-        [np.bincount(part.person[part.starts_visit], minlength=len(part)) for part in records.split()]
-    )
-    age = (cutoff - records.birth) / YEAR
-
-    steps = {
-        "a known age and a dated event": ~np.isnan(records.birth + first),
-        "a target reading": ~np.isnan(last_reading),
-    }
-    if design.min_visits is not None:
-        steps[f"at least {design.min_visits} visits"] = visits >= design.min_visits
-    if design.max_visits is not None:
-        steps[f"at most {design.max_visits} visits"] = visits <= design.max_visits
-    if design.min_years is not None:
-        steps[f"more than {design.min_years:g} years of record"] = last - first > days(design.min_years)
     paper_windows = design.index_date is None and design.index_visit is None
     before = (
         f" ({design.gap_years + design.window_years:g} years before the last target reading)" if paper_windows else ""
     )
-    steps[f"history by the cut-off{before}"] = first <= cutoff
-    if design.min_age is not None:
-        steps[f"an age of at least {design.min_age:g} at the cut-off"] = age >= design.min_age
-    if design.max_age is not None:
-        steps[f"an age under {design.max_age:g} at the cut-off"] = age < design.max_age
+    steps = {
+        "a known age and a dated event": ~np.isnan(records.birth + first),
+        "a target reading": ~np.isnan(last_reading),
+        **record_criteria(records, design),
+        f"history by the cut-off{before}": first <= cutoff,
+        **age_criteria((cutoff - records.birth) / YEAR, design),
+    }
     if not paper_windows:
         steps["a target reading in the label window"] = ~np.isnan(labels).all(axis=1)
 
@@ -100,11 +89,35 @@ def select_cohort(
     )
 
 
-def _cutoffs(records: Records, design: Design, end: np.ndarray, dated: bool) -> np.ndarray:
+def record_criteria(records: Records, design: Design) -> dict[str, np.ndarray]:
+    """Who meets each of the design's limits on the whole record: [people] for each."""
+    (first, last), parts, steps = records.span(), records.split(), {}
+    visits = np.concatenate([np.bincount(part.person[part.starts_visit], minlength=len(part)) for part in parts])
+    if design.min_visits is not None:
+        steps[f"at least {design.min_visits} visits"] = visits >= design.min_visits
+    if design.max_visits is not None:
+        steps[f"at most {design.max_visits} visits"] = visits <= design.max_visits
+    if design.min_years is not None:
+        steps[f"more than {design.min_years:g} years of record"] = last - first > days(design.min_years)
+    return steps
+
+
+def age_criteria(age: np.ndarray, design: Design) -> dict[str, np.ndarray]:
+    """Which of these ages at a cut-off meet each of the design's limits."""
+    steps = {}
+    if design.min_age is not None:
+        steps[f"an age of at least {design.min_age:g} at the cut-off"] = age >= design.min_age
+    if design.max_age is not None:
+        steps[f"an age under {design.max_age:g} at the cut-off"] = age < design.max_age
+    return steps
+
+
+def design_cutoffs(records: Records, design: Design, end: np.ndarray, dated: bool) -> np.ndarray:
+    """Each person's cut-off. `end` is the day from which the default one is counted back."""
     if design.index_date is not None:
         try:
             return np.full(len(records), float(parse_day(design.index_date, dated=dated)))
-        except ValueError as error:
+        except EHRBertError as error:
             raise EHRBertError(f"--index-date: {error}") from None
     if design.index_visit is not None:
         return np.concatenate([_day_of_visit(part, design.index_visit) for part in records.split()])

@@ -13,22 +13,24 @@ from ehrbert.checkpoint import Model, load_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT, TUNING, assign_folds
 from ehrbert.commands.options import TRAINING_OPTIONS, sort_options
-from ehrbert.commands.reading import read_aloud
+from ehrbert.commands.reading import read_and_report
 from ehrbert.commands.results import log_results, write_results
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation import site
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.overlap import find_overlap, with_people
-from ehrbert.model.forecasting_ehrbert import Forecasts, covers
+from ehrbert.fitting.vocabulary import MIN_LABELS
+from ehrbert.forecast.calibration import Calibration
+from ehrbert.forecast.forecasts import Forecasts
+from ehrbert.model.modeling_ehrbert import EHRBertForMultiTargetRegression
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import scratch_folder, staged_folder
 from ehrbert.ownership import Result
 from ehrbert.readers import Source
 from ehrbert.spreadsheet import write_csv
 from ehrbert.study import Study, open_study
-from ehrbert.training.fitting import forecast_cohort
 from ehrbert.training.presets import FORECAST
-from ehrbert.training.vocabulary import MIN_LABELS
+from ehrbert.training.stages import forecast_cohort
 
 log = logging.getLogger("ehrbert")
 RESULT = Result("shifts.csv")
@@ -61,8 +63,8 @@ def evaluate(
     readings = {} if cohort == "paper" else {"readings": processor.readings}
     chosen = sort_options(cohort, processor.windows | readings | options)
     try:
-        covered = covers(processor, chosen.design.gap_years)
-    except ValueError as error:
+        covered = Calibration.of(processor).covers(chosen.design.gap_years)
+    except EHRBertError as error:
         raise EHRBertError(f"{model}: {error}") from None
     if recalibrate and chosen.design.window_years != processor.windows["window_years"]:
         raise EHRBertError("--window-years: recalibration keeps the model's label window; `train --init` changes it")
@@ -74,7 +76,7 @@ def evaluate(
         )
     settings = {"model": model, "revision": revision, "recalibrate": recalibrate, "cohort": cohort, "seed": seed}
     with staged_folder(out, RESULT, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
-        data = read_aloud(source, workdir, chosen.reading | {"targets": Catalogue.from_dict(processor.catalogue)})
+        data = read_and_report(source, workdir, chosen.reading | {"targets": Catalogue.from_dict(processor.catalogue)})
         study = open_study(data, chosen.design, chosen.subsample)
         targets = [name for name, known in zip(processor.target_names, covered, strict=True) if known]
         experiment = score_site(network, processor, study, targets, settings | options)
@@ -91,7 +93,11 @@ def evaluate(
 
 
 def score_site(
-    model: Any, processor: EHRBertProcessor, study: Study, targets: list[str], settings: dict[str, Any]
+    model: EHRBertForMultiTargetRegression,
+    processor: EHRBertProcessor,
+    study: Study,
+    targets: list[str],
+    settings: dict[str, Any],
 ) -> Experiment:
     """With `recalibrate` among the settings, the model and the processor are left recalibrated."""
     cohort, overlap = study.cohort, find_overlap(model.config, study)

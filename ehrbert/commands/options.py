@@ -12,14 +12,14 @@ TRAINING_OPTIONS = set(inspect.signature(adjust).parameters) - {"recipe"}
 
 
 @dataclass
-class Options:
+class CommandOptions:
     design: Design
     subsample: int | None
     adjust: Callable[[Recipe], Recipe]
     reading: dict[str, Any]  # all the rest; `read` refuses any that it does not know
 
 
-def sort_options(cohort: str, options: dict[str, Any]) -> Options:
+def sort_options(cohort: str, options: dict[str, Any]) -> CommandOptions:
     design, rest = choose_design(cohort, options)
     training = {name: rest.pop(name) for name in TRAINING_OPTIONS if name in rest}
-    return Options(design, rest.pop("subsample", None), lambda recipe: adjust(recipe, **training), rest)
+    return CommandOptions(design, rest.pop("subsample", None), lambda recipe: adjust(recipe, **training), rest)

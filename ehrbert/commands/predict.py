@@ -15,17 +15,19 @@ import pyarrow.parquet as pq
 
 from ehrbert.checkpoint import Model, load_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
-from ehrbert.commands.reading import read_aloud
+from ehrbert.commands.reading import read_and_report
 from ehrbert.errors import EHRBertError
-from ehrbert.events import SCHEMA
-from ehrbert.model.forecasting_ehrbert import covers
-from ehrbert.model.records_ehrbert import Records, parse_day
-from ehrbert.model.table_ehrbert import Forecaster, Outlook
-from ehrbert.model.threads_ehrbert import in_threads
+from ehrbert.events.schema import SCHEMA
+from ehrbert.features.unknown import log_unknown
+from ehrbert.forecast.calibration import Calibration
+from ehrbert.forecast.table import Forecaster, PersonForecasts
 from ehrbert.output import staged_file
 from ehrbert.prepared import Prepared
 from ehrbert.readers import Source
-from ehrbert.spreadsheet import csv_bytes
+from ehrbert.spreadsheet import column_names, csv_bytes, is_parquet
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.threads import in_threads
+from ehrbert.timeline.windows import parse_day
 
 log = logging.getLogger("ehrbert")
 PEOPLE_AT_ONCE = 10_000  # whose rows are laid out and written
@@ -58,21 +60,21 @@ class Predictions:
     """Everyone's forecasts, in the order of their subject ids. The table is far larger, and is made when asked for."""
 
     forecaster: Forecaster
-    outlook: Outlook
+    computed: PersonForecasts
     people: pd.DataFrame
 
     def table(self, people: slice = slice(None)) -> pd.DataFrame:
-        return self.forecaster.table(self.outlook, self.people.iloc[people])
+        return self.forecaster.table(self.computed, self.people.iloc[people])
 
     def write(self, path: Path) -> tuple[int, Counter[str]]:
         """Returns the number of forecasts, and of the rows with each note."""
-        forecasts, notes, is_parquet = 0, Counter[str](), path.suffix.lower() == ".parquet"
+        forecasts, notes, as_parquet = 0, Counter[str](), is_parquet(path)
 
         def lay_out(start: int) -> tuple[pd.DataFrame, Any]:
             table = self.table(slice(start, start + PEOPLE_AT_ONCE))
-            return table, _to_arrow(table) if is_parquet else csv_bytes(table, header=start == 0)
+            return table, _to_arrow(table) if as_parquet else csv_bytes(table, header=start == 0)
 
-        with pq.ParquetWriter(path, _to_arrow(self.table(slice(1))).schema) if is_parquet else path.open("wb") as file:
+        with pq.ParquetWriter(path, _to_arrow(self.table(slice(1))).schema) if as_parquet else path.open("wb") as file:
             for table, content in in_threads(lay_out, range(0, len(self.people), PEOPLE_AT_ONCE)):
                 file.write(content)
                 forecasts += table["forecast"].count()
@@ -83,12 +85,7 @@ class Predictions:
 
 def _holds_forecasts(path: Path) -> bool:
     """Whether a file has the columns that `predict` writes, and no others."""
-    try:
-        is_parquet = path.suffix.lower() == ".parquet"
-        names = pq.read_schema(path).names if is_parquet else list(pd.read_csv(path, nrows=0, compression=None))
-    except (ValueError, OSError):
-        return False
-    return tuple(name for name in names if not name.startswith(("p_ge_", "p_lt_"))) == COLUMNS
+    return tuple(name for name in column_names(path) if not name.startswith(("p_ge_", "p_lt_"))) == COLUMNS
 
 
 def _to_arrow(table: pd.DataFrame) -> pa.Table:
@@ -133,28 +130,28 @@ def open_inputs(
         raise EHRBertError("--targets: a model forecasts the targets that it was trained on, and holds their catalogue")
     network, processor = load_checkpoint(model, revision=revision)
     try:
-        covers(processor, processor.windows["gap_years"] if years is None else years)
-    except ValueError as error:
+        Calibration.of(processor).covers(processor.windows["gap_years"] if years is None else years)
+    except EHRBertError as error:
         raise EHRBertError(f"{model}: {error}") from None
-    data = read_aloud(source, workdir, options | {"targets": Catalogue.from_dict(processor.catalogue)})
+    data = read_and_report(source, workdir, options | {"targets": Catalogue.from_dict(processor.catalogue)})
     try:
         if as_of is not None:
             parse_day(as_of, dated=data.dated)
-    except ValueError as error:
+    except EHRBertError as error:
         raise EHRBertError(f"{data.name}: --as-of: {error}") from None
     return Forecaster(network, processor, data.dated, as_of, years), data
 
 
 def _forecast(forecaster: Forecaster, data: Prepared) -> Predictions:
-    def look_ahead(number: int) -> tuple[Outlook, dict[str, int]]:
+    def forecast_shard(number: int) -> tuple[PersonForecasts, dict[str, int]]:
         events = data.shard(number, coded=True) if data.parts else SCHEMA.empty_table()
-        return forecaster.outlook(Records.from_events(events, forecaster.processor.readings))
+        return forecaster.forecast_people(Records.from_events(events, forecaster.processor.readings))
 
     if forecaster.model.device.type != "cpu":
         forecaster.device_lock = threading.Lock()
-    outlooks, unknown = [], Counter[str]()
-    for outlook, counts in in_threads(look_ahead, range(max(len(data.parts), 1))):
-        outlooks.append(outlook)
+    parts, unknown = [], Counter[str]()
+    for computed, counts in in_threads(forecast_shard, range(max(len(data.parts), 1))):
+        parts.append(computed)
         unknown.update(counts)
-    forecaster.processor.log_unknown(unknown)
-    return Predictions(forecaster, Outlook.join(outlooks), data.people.sort_values("subject_id"))
+    log_unknown(unknown)
+    return Predictions(forecaster, PersonForecasts.join(parts), data.people.sort_values("subject_id"))

@@ -7,12 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from ehrbert.commands.reading import local_path
 from ehrbert.errors import EHRBertError
 from ehrbert.output import scratch_folder, staged_folder
 from ehrbert.ownership import Result
 from ehrbert.prepared import MANIFEST, list_files
-from ehrbert.readers import Source, read
+from ehrbert.readers import Source, local_path, read
 
 log = logging.getLogger("ehrbert")
 RESULT = Result(MANIFEST, private=True, list_files=list_files)

@@ -2,20 +2,21 @@
 
 import logging
 
-from ehrbert.checkpoint import Model, load_checkpoint
+from ehrbert.checkpoint import Model, open_checkpoint
 from ehrbert.errors import EHRBertError
-from ehrbert.model.saving_ehrbert import CheckpointError
+from ehrbert.quiet import quiet
 
 log = logging.getLogger("ehrbert")
 
 
 def push(model: Model, repo_id: str, *, public: bool = False, branch: str | None = None) -> str:
     """Upload the weights, processor, code and card of `model`, and no other file in its folder. Returns the commit."""
-    network, _ = load_checkpoint(model, model_class=None)
+    network = open_checkpoint(model)
     try:
-        commit = network.push_to_hub(repo_id, private=not public, revision=branch)
-    except CheckpointError as error:
-        raise EHRBertError(str(error)) from None
+        with quiet():
+            commit = network.push_to_hub(repo_id, private=not public, revision=branch)
+    except EHRBertError:
+        raise
     except Exception as error:  # the client's own errors, and those of whichever HTTP library it uses
         raise EHRBertError(f"{repo_id}: the push failed: {' '.join(str(error).split())}") from None
     log.info("Pushed %s to %s, as commit %s", model, repo_id, commit.oid)

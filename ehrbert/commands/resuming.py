@@ -5,16 +5,16 @@ import os
 import shutil
 from contextlib import suppress
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ehrbert.clinical.catalogue import Catalogue
-from ehrbert.commands.reading import local_path, read_aloud
+from ehrbert.commands.reading import read_and_report
 from ehrbert.errors import EHRBertError
 from ehrbert.prepared import Prepared, is_prepared
-from ehrbert.readers import Source
+from ehrbert.readers import Source, local_path
 from ehrbert.study import Study, fingerprint
+from ehrbert.version import VERSION
 
 log = logging.getLogger("ehrbert")
 
@@ -23,18 +23,18 @@ def read_once(source: Source, workdir: Path, progress: Path, options: dict[str, 
     """Read a source, or open what an earlier run made of the same files. A database may have changed, and is read."""
     path = local_path(source)
     if path is None or not path.exists() or is_prepared(path):
-        return read_aloud(source, workdir, options)
+        return read_and_report(source, workdir, options)
     others = [options[name] for name in ("vocabulary", "targets") if isinstance(options.get(name), str | os.PathLike)]
     stamps = [stamp for place in (path, *others) for stamp in _stamps(Path(place).expanduser())]
     settings = {name: value.to_dict() if isinstance(value, Catalogue) else value for name, value in options.items()}
-    kept = progress / f"events-{fingerprint([version('ehrbert'), stamps, settings])}"
+    kept = progress / f"events-{fingerprint([VERSION, stamps, settings])}"
     with suppress(EHRBertError):  # there is none, or the machine went down before it was all on the disk
         data = replace(Prepared.open(kept), name=str(path))
         log.info("%s is read already", path)
         return data
     for stale in progress.glob("events-*"):
         shutil.rmtree(stale)
-    data = read_aloud(source, workdir, options)
+    data = read_and_report(source, workdir, options)
     (workdir / "kept").mkdir()
     data.save(workdir / "kept", workdir=workdir.resolve())
     (workdir / "kept").rename(kept)
@@ -42,7 +42,7 @@ def read_once(source: Source, workdir: Path, progress: Path, options: dict[str, 
 
 
 def training_folder(progress: Path, study: Study, *settings: Any) -> Path:
-    return progress / f"training-{fingerprint([version('ehrbert'), study.fingerprint, settings])}"
+    return progress / f"training-{fingerprint([VERSION, study.fingerprint, settings])}"
 
 
 def _stamps(place: Path) -> list[tuple]:

@@ -5,32 +5,34 @@ import logging
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
 from ehrbert.baselines.tabular import BASELINES, forecast_baselines
-from ehrbert.checkpoint import Model, load_checkpoint, save_checkpoint
+from ehrbert.checkpoint import Model, open_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT
-from ehrbert.commands.options import Options, sort_options
+from ehrbert.commands.options import CommandOptions, sort_options
 from ehrbert.commands.reading import was_prepared
 from ehrbert.commands.results import log_results, write_results
 from ehrbert.commands.resuming import read_once, training_folder
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.overlap import Overlap, find_overlap, with_people
-from ehrbert.model.forecasting_ehrbert import Forecasts
-from ehrbert.model.saving_ehrbert import digest
+from ehrbert.forecast.forecasts import Forecasts
+from ehrbert.model.base import EHRBertPreTrainedModel
+from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import progress_folder, scratch_folder, staged_folder
 from ehrbert.ownership import Result
 from ehrbert.readers import Source
+from ehrbert.storage.files import weights_digest
 from ehrbert.study import Study, open_study
-from ehrbert.training.fitting import Fitted, fit, forecast_cohort
 from ehrbert.training.presets import PRESETS, Recipe
+from ehrbert.training.stages import Fitted, fit, forecast_cohort
 from ehrbert.training.task import Task, build_task
-from ehrbert.training.transfer import Start
+from ehrbert.training.transfer import StartingModel
 
 log = logging.getLogger("ehrbert")
 RESULT = Result("model/config.json")
@@ -72,12 +74,12 @@ def train(
 
 
 @dataclass
-class Plan:
+class TrainingPlan:
     """All that is settled before the data is read. The example scripts follow one too."""
 
     recipe: Recipe
-    options: Options
-    start: Start | None
+    options: CommandOptions
+    start: StartingModel | None
     settings: dict[str, Any]
     script: list[str] | None = None  # the command line of an example script
     people: dict[str, Any] = field(default_factory=dict)  # like the next, known once the data is read
@@ -93,24 +95,24 @@ class Plan:
         return study, build_task(study, study.split, self.recipe, self.settings["seed"], start=self.start)
 
     def training_folder(self, progress: Path, study: Study, *more: Any) -> Path:
-        start = self.start and [digest(self.start.model.all_weights()), self.start.processor.to_json_string()]
+        start = self.start and [weights_digest(self.start.model.all_weights()), self.start.processor.to_json_string()]
         return training_folder(progress, study, self.settings["seed"], start, *more)
 
-    def save(self, model: Any, processor: Any, folder: Path) -> None:
+    def save(self, model: EHRBertPreTrainedModel, processor: EHRBertProcessor, folder: Path) -> None:
         model.config.update(self.people)
         save_checkpoint(model, processor, folder)
 
     def write(self, study: Study, fitted: Fitted, folder: Path) -> Experiment:
         experiment = score_held_out(study, fitted, self.recipe, self.settings)
         experiment.overlap, experiment.script = self.overlap, self.script
-        self.save(fitted.model, fitted.processor, folder / "model")
+        self.save(cast(EHRBertPreTrainedModel, fitted.model), fitted.processor, folder / "model")
         write_results(experiment, folder)
         return experiment
 
 
 def plan_training(
     preset: str | None, cohort: str, init: Model | None, revision: str | None, seed: int, options: dict[str, Any]
-) -> Plan:
+) -> TrainingPlan:
     if preset is not None and preset not in PRESETS:
         raise EHRBertError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
     settings = {"preset": preset or "forecast", "cohort": cohort, "seed": seed, **options}
@@ -118,11 +120,12 @@ def plan_training(
         if revision is not None:
             raise EHRBertError("--revision names a version of the model of --init, and there is none")
         chosen = sort_options(cohort, options)
-        return Plan(chosen.adjust(PRESETS[settings["preset"]]), chosen, None, settings)
-    model, processor = load_checkpoint(init, revision=revision, model_class=None)
-    start, chosen = Start(model.cpu(), processor), sort_options(cohort, processor.windows | options)
+        return TrainingPlan(chosen.adjust(PRESETS[settings["preset"]]), chosen, None, settings)
+    model = open_checkpoint(init, revision)
+    processor = model.checked_processor()
+    start, chosen = StartingModel(model, processor), sort_options(cohort, processor.windows | options)
     recipe = chosen.adjust(start.recipe(preset))
-    return Plan(recipe, chosen, start, settings | {"preset": start.preset, "init": init, "revision": revision})
+    return TrainingPlan(recipe, chosen, start, settings | {"preset": start.preset, "init": init, "revision": revision})
 
 
 def score_held_out(study: Study, fitted: Fitted, recipe: Recipe, settings: dict[str, Any]) -> Experiment:

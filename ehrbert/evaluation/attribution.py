@@ -2,20 +2,22 @@
 
 The method is Lundberg and Lee's (2017), with Covert and Lee's (2021) paired sampling. A part is absent when its events
 are deleted from the record, and every such record goes through the whole processor, so the values cover the summaries
-and the filter as well as the tokens.
+and the Gaussian process as well as the tokens.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import comb
 
-from ehrbert.model.forecasting_ehrbert import centre_and_spread
-from ehrbert.model.inference_ehrbert import run_model
-from ehrbert.model.records_ehrbert import Records, Windows, chunks, first_of_run, run_starts
-from ehrbert.model.tokens_ehrbert import Readings
+from ehrbert.features.tokens import Readings
+from ehrbert.forecast.calibration import Calibration
+from ehrbert.forecast.inference import Regressor, run_model
+from ehrbert.model.processing_ehrbert import EHRBertProcessor
+from ehrbert.timeline.arrays import chunks, first_of_run, run_starts
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import Windows
 
 LATEST = 3  # readings of each target that stand alone; its earlier ones are one part
 MOST_PARTS = 64
@@ -35,7 +37,9 @@ class Attribution:
     baseline: np.ndarray  # [targets]: the forecast from age and demographics alone
 
 
-def attribute(model: Any, processor: Any, records: Records, window: Windows, readings: Readings) -> Attribution:
+def attribute(
+    model: Regressor, processor: EHRBertProcessor, records: Records, window: Windows, readings: Readings
+) -> Attribution:
     """`records` hold one person, and `readings` are those up to the cut-off of their one `window`."""
 
     def forecast(kept: np.ndarray, part: np.ndarray) -> np.ndarray:
@@ -52,7 +56,7 @@ def attribute(model: Any, processor: Any, records: Records, window: Windows, rea
     if part.max() >= most:
         # The parts that do least by themselves become one.
         alone = forecast(np.eye(part.max() + 1, dtype=bool), part)
-        size = np.abs(alone - np.median(alone, axis=0)) / processor.target_field("scale")
+        size = np.abs(alone - np.median(alone, axis=0)) / processor.scales.scale
         part = np.minimum(np.argsort(np.argsort(-size.max(axis=1), kind="stable")), most - 1)[part]
     return Attribution(part, *shapley_values(lambda kept: forecast(kept, part), int(part.max()) + 1, sets))
 
@@ -102,7 +106,12 @@ def _choose_sets(parts: int, pairs: int) -> tuple[np.ndarray, np.ndarray, np.nda
 
 
 def _forecast(
-    model: Any, processor: Any, records: Records, window: Windows, readings: Readings, kept: np.ndarray
+    model: Regressor,
+    processor: EHRBertProcessor,
+    records: Records,
+    window: Windows,
+    readings: Readings,
+    kept: np.ndarray,
 ) -> np.ndarray:
     """[copies, targets], for copies of the person that each keep some of the readings [copies, readings]."""
     copy, row = np.nonzero(kept)
@@ -110,4 +119,5 @@ def _forecast(
     same = np.zeros(len(kept), dtype=int)
     copies, windows = records.take(same, stop=same), replace(window[same], person=np.arange(len(kept)))
     encoded = processor.encode_readings(copies, windows, edited)
-    return centre_and_spread(processor, encoded, run_model(model, encoded, np.arange(len(kept))))[0]
+    logits = run_model(model, encoded, np.arange(len(kept)))
+    return Calibration.of(processor).centre_and_spread(encoded.evidence, logits)[0]

@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
+from ehrbert.baselines.recurrent import RecurrentRegressor
 from ehrbert.baselines.tabular import BASELINES, forecast_baselines
 from ehrbert.cohort.splits import HELD_OUT, assign_folds, assign_splits
 from ehrbert.errors import EHRBertError
-from ehrbert.model.forecasting_ehrbert import Forecasts
+from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.output import durable_file
 from ehrbert.study import Study, fingerprint
-from ehrbert.training.fitting import fit, forecast_cohort
 from ehrbert.training.presets import Recipe
-from ehrbert.training.task import build_task
+from ehrbert.training.stages import Fitted, fit, forecast_cohort
+from ehrbert.training.task import Task, build_task
 
 log = logging.getLogger("ehrbert")
 
@@ -51,7 +53,7 @@ def cross_validate(
                 _save(paths[name, fold], Forecasts(mean), pd.DataFrame())
         for name in (name for name in missing if name not in BASELINES):
             log.info("Fold %d of %d: %s", fold + 1, folds, name)
-            fitted = fit(build_task(study, split, recipes[name], seed), progress / str(fold))
+            fitted = _fit(build_task(study, split, recipes[name], seed), progress / str(fold))
             _save(paths[name, fold], forecast_cohort(fitted.model, fitted.processor, study, rows), fitted.curves)
             gc.collect()  # cycles inside each `Trainer` hold its encoded windows
         shutil.rmtree(progress / str(fold), ignore_errors=True)
@@ -66,6 +68,14 @@ def cross_validate(
                     pooled.setdefault(key, np.full(study.cohort.labels.shape, np.nan))[fold_of == fold] = saved[key]
         forecasts[name] = Forecasts(pooled.pop("mean"), pooled.pop("lower", None), pooled.pop("upper", None), pooled)
     return fold_of, forecasts, pd.concat(curves, ignore_index=True)
+
+
+def _fit(task: Task, progress: Path) -> Fitted:
+    if task.recipe.architecture == "ehrbert":
+        return fit(task, progress)
+    torch.manual_seed(task.seed)
+    mean, std = (torch.from_numpy(of(task.labels[task.is_train], axis=0)) for of in (np.nanmean, np.nanstd))
+    return fit(task, progress, RecurrentRegressor(task.recipe.architecture, task.config(None), mean, std))
 
 
 def _save(path: Path, found: Forecasts, curves: pd.DataFrame) -> None:

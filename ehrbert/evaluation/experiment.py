@@ -10,9 +10,10 @@ import pandas as pd
 from ehrbert.baselines.tabular import BASELINES
 from ehrbert.evaluation.metrics import bootstrap_rmse, regression_scores, threshold_scores
 from ehrbert.evaluation.overlap import Overlap
-from ehrbert.model.forecasting_ehrbert import Forecasts, thresholds_of
-from ehrbert.model.records_ehrbert import ADULT_AGE
+from ehrbert.forecast.forecasts import Forecasts, thresholds_of
+from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.study import Study
+from ehrbert.timeline.records import ADULT_AGE
 
 LEADING_COLUMNS = ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
 
@@ -29,7 +30,7 @@ class Experiment:
     site: dict[str, pd.DataFrame] = field(default_factory=dict)  # from `evaluate`: unknown, shifts, recalibration
     overlap: Overlap | None = None  # with the people of a saved model, where one was scored or started from
     script: list[str] | None = None  # the command line of the example script that made it
-    config: Any = None  # of the one model that was trained or scored
+    config: EHRBertConfig | None = None  # of the one model that was trained or scored
 
     @property
     def is_held_out(self) -> bool:

@@ -11,12 +11,14 @@ import pandas as pd
 from ehrbert.cohort.labels import Labels
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.attribution import attribute
-from ehrbert.events import SCHEMA
-from ehrbert.model.forecasting_ehrbert import entries_of
-from ehrbert.model.records_ehrbert import YEAR, Records
-from ehrbert.model.table_ehrbert import Forecaster
-from ehrbert.model.tokens_ehrbert import Readings
+from ehrbert.events.schema import SCHEMA
+from ehrbert.features.tokens import Readings
+from ehrbert.forecast.calibration import Calibration
+from ehrbert.forecast.table import Forecaster
+from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.prepared import Prepared
+from ehrbert.timeline.records import Records
+from ehrbert.timeline.windows import YEAR
 
 MOST_HORIZONS = 10
 MOST_NAMES = 2  # of the codes that one part of the history was recorded under
@@ -45,7 +47,10 @@ def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Ex
     asked, counts = forecaster(records, person)
     if asked["forecast"].isna().all():
         raise EHRBertError(f"{data.name}: this person has no forecast: {asked['note'].iloc[0]}")
-    others = [replace(forecaster, years=horizon)(records, person)[0] for horizon in _horizons(processor) - {years}]
+    others = [
+        replace(forecaster, years=horizon)(records, person)[0]
+        for horizon in _horizons(forecaster.calibration) - {years}
+    ]
     window = processor.windows_as_of(records, forecaster.as_of, years, dated=dated)
     [(_, records, _)] = records.histories(window)
     readings = processor.concepts.read(records)
@@ -99,15 +104,15 @@ def _find(data: Prepared, person_id: str, readings: str) -> tuple[pd.DataFrame, 
     return person, Records.from_events(SCHEMA.empty_table())
 
 
-def _horizons(processor: Any) -> set[float]:
+def _horizons(calibration: Calibration) -> set[float]:
     """The ends of the range that training covered, and whole years between them."""
-    ends = [end for name in processor.target_names for end in processor.calibration[name]["years"]]
+    ends = [end for target in calibration.targets for end in target.years]
     low, high = math.ceil(min(ends)), math.floor(max(ends))
     return {*ends, *map(float, range(low, high + 1, (high - low) // MOST_HORIZONS + 1 if high > low else 1))}
 
 
 def _describe_parts(
-    processor: Any,
+    processor: EHRBertProcessor,
     records: Records,
     readings: Readings,
     part: np.ndarray,
@@ -119,7 +124,7 @@ def _describe_parts(
         for concept in concepts_of[item]:
             recorded[concept].append(records.items[item][0])
     names = data.codes.set_index("code")["description"].replace("", None).dropna().to_dict()
-    names |= {entry["code"]: entry["label"] for entry in entries_of(processor)}
+    names |= {entry["code"]: entry["label"] for entry in processor.target_entries}
     concepts = [("measurement", entry["unit"]) for entry in processor.measurements]
     concepts += [(KIND_OF_INPUT[entry["kind"]], "") for entry in processor.codes]
 

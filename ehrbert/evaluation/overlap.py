@@ -15,6 +15,7 @@ from scipy.stats import t as student
 from ehrbert.cohort.keys import mixed
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.errors import EHRBertError
+from ehrbert.model.configuration_ehrbert import UNRECORDED, EHRBertConfig
 from ehrbert.prepared import Prepared
 from ehrbert.study import Study, fingerprint
 
@@ -23,7 +24,6 @@ Sketch = dict[str, str]  # for each kind of key, the sum as numbers with spaces 
 PEOPLE_PER_NUMBER, USUAL_SIZES, LEAST_SIZE = 8, (64, 1024), 8
 SUBSTANTIAL = 0.05  # of a group
 CERTAIN, LIKELY, PROBABLE = 1e-4, 1e-3, 1e-2  # one-sided p-values
-UNRECORDED = "unrecorded"  # in `fitted_on`: a model that this one started from kept no sketch
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def sketch_people(study: Study) -> Sketch:
     return sketch
 
 
-def with_people(config: Any | None, study: Study) -> dict[str, Any]:
+def with_people(config: EHRBertConfig | None, study: Study) -> dict[str, Any]:
     """The settings that say whom a model was fitted to, once it has also been fitted to `study`."""
     sketches, sources = (config.fitted_people or [], config.fitted_on) if config else ([], None)
     if config and not sketches:
@@ -61,13 +61,13 @@ def with_people(config: Any | None, study: Study) -> dict[str, Any]:
     return {"fitted_people": sketches if new in sketches else [*sketches, new], "fitted_on": sources}
 
 
-def find_overlap(config: Any, study: Study) -> Overlap:
+def find_overlap(config: EHRBertConfig, study: Study) -> Overlap:
     """Stops if the source shares many people with the model's training, and nobody in it is known to be held out."""
     is_held_out, in_cohort = study.split == HELD_OUT, np.zeros(len(study.split), bool)
     in_cohort[study.cohort.windows.person] = True
     groups = np.stack([in_cohort & ~is_held_out, in_cohort & is_held_out, ~in_cohort & ~is_held_out])
     keys, sketches = study.person_keys, config.fitted_people or []
-    is_own, at_most = bool(config.fitted_on) and source_digest(study.data) in config.fitted_on, 0.0
+    is_own, at_most = config.fitted_on is not None and source_digest(study.data) in config.fitted_on, 0.0
     for sketch in sketches:
         sums = {name: _sums(sketch[name], *keys[name], groups) for name in keys if name in sketch}
         if {"first", "last"} <= sums.keys():  # together they show a smaller overlap than either

@@ -8,8 +8,9 @@ import pandas as pd
 from ehrbert.cohort.splits import TRAIN, TUNING
 from ehrbert.evaluation.disclosure import SMALLEST, mean_and_sd, round_count, rounded_share, share_floor
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS, YEAR, timeline_key
 from ehrbert.study import Study
+from ehrbert.timeline.records import DEMOGRAPHICS
+from ehrbert.timeline.windows import YEAR, timeline_key
 
 REST = "Other or not recorded"
 MOST_CATEGORIES = 8

@@ -5,17 +5,19 @@ import platform
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from importlib.metadata import version
+from importlib.metadata import distributions
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.model.targets_ehrbert import EVERY_MEASUREMENT
+from ehrbert.events.targets import EVERY_MEASUREMENT
 from ehrbert.prepared import Prepared
 from ehrbert.readers.options import missing_codes
 from ehrbert.simulation.catalogue import LOCAL_VOCABULARY
+from ehrbert.version import VERSION
 
-LIBRARIES = ("ehrbert", "torch", "transformers", "accelerate", "numpy", "pandas", "scikit-learn", "duckdb")
+LIBRARIES = ("torch", "transformers", "accelerate", "numpy", "pandas", "scikit-learn", "duckdb")
 PAIR_FLAGS = {"columns": "--column", "units": "--unit"}
 
 
@@ -64,7 +66,8 @@ def model_name(model: Any) -> str:
 
 
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in LIBRARIES} | {"Python": platform.python_version()}
+    installed = {name: found.version for name in LIBRARIES for found in islice(distributions(name=name), 1)}
+    return {"ehrbert": VERSION} | installed | {"Python": platform.python_version()}
 
 
 def holds_simulated_codes(codes: Iterable[str]) -> bool:

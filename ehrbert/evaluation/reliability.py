@@ -9,7 +9,7 @@ from scipy.stats import linregress
 from ehrbert.evaluation.disclosure import SMALLEST, Ledger, round_count, share_floor, true_share
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.subgroups import Z
-from ehrbert.model.forecasting_ehrbert import thresholds_of
+from ehrbert.forecast.forecasts import thresholds_of
 
 MOST_GROUPS = 10
 

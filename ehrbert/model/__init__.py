@@ -1,1 +1,1 @@
-"""The files that ship inside a checkpoint. They are flat and import nothing from the rest of the package."""
+"""The network, its configuration and its processor. Checkpoints carry this."""

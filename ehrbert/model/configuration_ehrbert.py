@@ -6,14 +6,15 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
-FORMAT_VERSION = 2
+from ehrbert.storage.files import FORMAT_VERSION
+from ehrbert.storage.remote_code import IN_PACKAGE, RegisteredTasks
 
-
-class RegisteredTasks(dict):
-    """`pipeline()` demands the trust flag for any task `in` a config, though the installed package provides it."""
-
-    def __contains__(self, task: object) -> bool:
-        return False
+UNRECORDED = "unrecorded"  # in `fitted_on`: the model was also fitted to people of whom it keeps no sums
+# Settings that Transformers gives a config, though they are no attribute of its class.
+_STOCK_SETTINGS = (
+    *("auto_map", "custom_pipelines", "attn_implementation", "experts_implementation"),
+    *("finetuning_task", "quantization_config", "use_cache"),
+)
 
 
 @strict
@@ -21,23 +22,35 @@ class EHRBertConfig(PreTrainedConfig):
     """Configuration of every EHRBert model.
 
     Args:
+        vocab_size: The rows of the table of tokens.
+        spare_tokens: How many of them `resize_token_embeddings` added.
+        hidden_size, num_hidden_layers, num_attention_heads, intermediate_size: The encoder's shape, as in BERT.
+        hidden_dropout_prob, attention_probs_dropout_prob, initializer_range, layer_norm_eps: As in BERT.
+        pad_token_id, tie_word_embeddings: As in BERT.
         max_tokens: The longest input; a longer record keeps its most recent visits.
         max_age: Ages are embedded in quarter years up to this many years.
         num_sexes, num_races, num_ethnicities: Categories, with id 0 for "unknown". 1 leaves the input out.
         use_values: Also embed each value as a number and each event's time before the cut-off.
         num_summaries: Width of the person's summaries, which the "correction" head reads.
-        targets: Names of the outputs, in order.
+        targets: Names of the forecasting model's outputs, in order.
         head: "mtr" for shared maxout layers and then layers per target; "linear" for one layer; "correction" for a
             linear forecast from the summaries plus the mean of `head_members` small networks.
+        head_size, maxout_pieces, head_members, head_dropout_prob: That head's width, and the rest of its shape.
+        label_mean, label_std: A numeric label is predicted as `label_mean + label_std * output`.
         forecasts_in_bf16: Forecast with the encoder's products in bf16, on hardware where that is quicker.
         fitted_people: For each source that the model was fitted to, sums of signed hashes over its people, by which
             `evaluate` recognises a source that shares many of them.
         fitted_on: For each source that has no such sums, as in format 1, a digest of its totals.
+        format_version: Of the checkpoint.
+
+    `num_labels`, `id2label` and `problem_type` are unset unless they are given. Giving one asks for the head of
+    `EHRBertForSequenceClassification`. A setting that is not known is refused.
     """
 
     model_type = "ehrbert"
 
     vocab_size: int = 2048
+    spare_tokens: int = 0
     hidden_size: int = 288
     num_hidden_layers: int = 6
     num_attention_heads: int = 12
@@ -59,6 +72,8 @@ class EHRBertConfig(PreTrainedConfig):
     maxout_pieces: int = 5
     head_members: int = 4
     head_dropout_prob: float | int = 0.3
+    label_mean: float | int = 0.0
+    label_std: float | int = 1.0
     pad_token_id: int | None = 0
     tie_word_embeddings: bool = True
     forecasts_in_bf16: bool = False
@@ -67,13 +82,26 @@ class EHRBertConfig(PreTrainedConfig):
     format_version: int = FORMAT_VERSION
 
     def __post_init__(self, **kwargs: Any) -> None:
-        if "custom_pipelines" in kwargs and __package__ == "ehrbert.model":
+        known = {*_STOCK_SETTINGS, *dir(type(self))}
+        if unknown := sorted(name for name in kwargs.keys() - known if not name.startswith("_")):
+            raise TypeError(f"{type(self).__name__} has no setting {unknown[0]!r}")
+        if "custom_pipelines" in kwargs and IN_PACKAGE:
             kwargs["custom_pipelines"] = RegisteredTasks(kwargs["custom_pipelines"])
-        super().__post_init__(**kwargs)
+        names_labels = vars(self)["id2label"] is not None or kwargs.get("num_labels") is not None
+        super().__post_init__(**kwargs if names_labels else kwargs | {"num_labels": 2})
+        if not names_labels:  # Transformers would assume two
+            self.id2label = self.label2id = None
+
+    @property
+    def has_labels(self) -> bool:
+        return self.id2label is not None or self.problem_type is not None
 
     @classmethod
     def from_dict(cls, config_dict: dict[str, Any], **kwargs: Any) -> Any:
-        """A file's other settings are dropped: some name a pickle to open, or a kernel to download and run."""
+        """As in Transformers, with `kwargs` over `config_dict`.
+
+        A file's other settings are dropped: some name a pickle to open, or a kernel to download and run.
+        """
         known = {field.name for field in fields(cls)} | {"auto_map", "custom_pipelines", "output_attentions"}
         return super().from_dict({key: value for key, value in config_dict.items() if key in known}, **kwargs)
 

@@ -1,113 +1,51 @@
-"""A BERT over visits, from embeddings to heads. Shapes: B people, L tokens, H hidden units, T targets."""
+"""A BERT over visits, and its heads. Shapes: B people, L tokens, H hidden units, S summaries, T targets."""
 
-import math
+import copy
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPooling, MaskedLMOutput, SequenceClassifierOutput
+from transformers.utils import add_start_docstrings, can_return_tuple
 
-from .configuration_ehrbert import EHRBertConfig
-from .kernels_ehrbert import without_autocast
-from .layers_ehrbert import (
-    Dropout,
-    EHRBertCorrectionHead,
-    EHRBertCurves,
-    EHRBertLayer,
-    EHRBertMultiTargetHead,
-    Linear,
-    ParallelLinear,
-    masked_mse,
-    take_places,
-)
-from .saving_ehrbert import WholeCheckpoint
+from ehrbert.errors import EHRBertError
+from ehrbert.model.base import EHRBertPreTrainedModel, register_head
+from ehrbert.model.configuration_ehrbert import EHRBertConfig
+from ehrbert.model.heads import EHRBertCorrectionHead, EHRBertMultiTargetHead
+from ehrbert.model.kernels import without_autocast
+from ehrbert.model.layers import Dropout, EHRBertEmbeddings, EHRBertLayer, Linear, take_places
+from ehrbert.model.objectives import MaskedCodes, PersonLabels, TargetValues, check_shape
 
-TIME_SCALES = (0.1, 0.5, 1.5, 4.0, 10.0)  # years over which an event's recency fades
+INPUTS = """The inputs are what the processor or `EHRBertCollator` gives. With `return_dict=False`, outputs are a tuple.
 
-
-def sinusoids(count: int, size: int, device: torch.device) -> Tensor:
-    """Computed at each call, since a buffer would be left uninitialised or rounded by `from_pretrained`."""
-    rates = (torch.arange(0, size, 2, device=device) * (-math.log(1e4) / size)).exp()
-    angles = torch.arange(count, device=device)[:, None] * rates
-    return torch.stack([angles.sin(), angles.cos()], dim=-1).flatten(1)
-
-
-class EHRBertEmbeddings(nn.Module):
-    """The sum of code, age, sex, race, ethnicity, visit position and segment; with `use_values`, value and time."""
-
-    def __init__(self, config: EHRBertConfig) -> None:
-        super().__init__()
-        size = config.hidden_size
-        self.config = config
-        self.code_embeddings = nn.Embedding(config.vocab_size, size, padding_idx=config.pad_token_id)
-        self.age_embeddings = nn.Embedding(4 * config.max_age + 1, size)
-        # An unknown category adds nothing, whether or not training met one.
-        self.sex_embeddings = nn.Embedding(config.num_sexes, size, padding_idx=0)
-        self.race_embeddings = nn.Embedding(config.num_races, size, padding_idx=0)
-        self.ethnicity_embeddings = nn.Embedding(config.num_ethnicities, size, padding_idx=0)
-        self.segment_embeddings = nn.Embedding(2, size)
-        if config.use_values:
-            self.value_embeddings = nn.Embedding(config.vocab_size, size)
-            self.time_embeddings = nn.Linear(len(TIME_SCALES), size, bias=False)
-        self.norm = nn.LayerNorm(size, eps=config.layer_norm_eps)
-        self.dropout = Dropout(config.hidden_dropout_prob)
-
-    def forward(
-        self,
-        input_ids: Tensor,
-        age_ids: Tensor,
-        visit_ids: Tensor,
-        sex_ids: Tensor,
-        race_ids: Tensor,
-        ethnicity_ids: Tensor,
-        values: Tensor | None = None,
-        times: Tensor | None = None,
-    ) -> Tensor:
-        hidden = self.code_embeddings(input_ids) + self.age_embeddings(age_ids.clamp(0, 4 * self.config.max_age))
-        person = (
-            self.sex_embeddings(sex_ids) + self.race_embeddings(race_ids) + self.ethnicity_embeddings(ethnicity_ids)
-        )
-        length, size = hidden.shape[1:]
-        # At full size the sinusoids would drown embeddings that start at a standard deviation of 0.02.
-        visits = self.config.initializer_range * sinusoids(length, size, hidden.device).to(hidden.dtype)
-        visits = visits + self.segment_embeddings(torch.arange(length, device=hidden.device) % 2)
-        hidden = hidden + person[:, None] + F.embedding(visit_ids, visits)
-        if self.config.use_values:
-            if values is None or times is None:
-                raise ValueError("this model needs `values` and `times`, which its processor gives")
-            recency = torch.stack([times / -scale for scale in TIME_SCALES], dim=-1).exp().to(hidden.dtype)
-            hidden = hidden + self.value_embeddings(input_ids) * values[..., None].to(hidden.dtype)
-            hidden = hidden + self.time_embeddings(recency)
-        return self.dropout(self.norm(hidden))
+    Args:
+        input_ids: [B, L], the tokens `[CLS] visit [SEP] visit [END]`.
+        age_ids: [B, L], each token's age in quarter years. `[CLS]` and `[END]` have the age at the cut-off.
+        visit_ids: [B, L], the number of each token's visit, from 0.
+        sex_ids, race_ids, ethnicity_ids: [B] each, 0 where not known.
+        attention_mask: [B, L], 0 for padding.
+        values: [B, L], each measurement as a standard score. Read with `config.use_values`, like the next.
+        times: [B, L], each token's years before the cut-off.
+        summaries: [B, S], of the whole history. Only the forecaster's "correction" head reads them.
+        inputs_embeds: [B, L, H], in place of the vectors of `input_ids`. Without those ids, a value is embedded as
+            one of the code whose vector is nearest.
+        output_attentions, output_hidden_states: Also return those of every layer."""
 
 
-class EHRBertPreTrainedModel(WholeCheckpoint):
-    config: EHRBertConfig
-    config_class = EHRBertConfig
-    base_model_prefix = "ehrbert"
-    _supports_sdpa = True
-
-    @torch.no_grad()
-    def _init_weights(self, module: nn.Module) -> None:
-        if isinstance(module, ParallelLinear):
-            init.normal_(module.weight, std=module.weight.shape[1] ** -0.5)
-            init.zeros_(module.bias)
-        elif isinstance(module, EHRBertCorrectionHead):
-            init.zeros_(module.centre)
-            init.ones_(module.scale)
-        elif isinstance(module, EHRBertCurves):
-            init.zeros_(module.columns)
-        else:
-            super()._init_weights(module)
+def _first_token(visit_ids: Tensor | None) -> Tensor | None:
+    """`places` for a head that reads `[CLS]` alone."""
+    return None if visit_ids is None else torch.zeros_like(visit_ids[:, :1])
 
 
+@register_head("AutoModel")
 class EHRBertModel(EHRBertPreTrainedModel):
-    """The encoder. `pooler_output` is a patient embedding."""
+    """The encoder. `pooler_output` [B, H] is an embedding of each person.
 
-    # A forecasting checkpoint also holds its head.
-    _keys_to_ignore_on_load_unexpected: ClassVar = [r"^head\.", r"^mlm_"]
+    Args:
+        config: Its shape.
+    """
+
+    _input_embed_layer = "code_embeddings"
 
     def __init__(self, config: EHRBertConfig) -> None:
         super().__init__(config)
@@ -116,42 +54,43 @@ class EHRBertModel(EHRBertPreTrainedModel):
         self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
         self.post_init()
 
-    def get_input_embeddings(self) -> nn.Embedding:
-        return self.embeddings.code_embeddings
-
-    def set_input_embeddings(self, value: nn.Embedding) -> None:
-        self.embeddings.code_embeddings = value
-
+    @can_return_tuple
+    @add_start_docstrings(INPUTS)
     def forward(
         self,
-        input_ids: Tensor,
-        age_ids: Tensor,
-        visit_ids: Tensor,
-        sex_ids: Tensor,
-        race_ids: Tensor,
-        ethnicity_ids: Tensor,
+        input_ids: Tensor | None = None,
+        age_ids: Tensor | None = None,
+        visit_ids: Tensor | None = None,
+        sex_ids: Tensor | None = None,
+        race_ids: Tensor | None = None,
+        ethnicity_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         values: Tensor | None = None,
         times: Tensor | None = None,
         places: Tensor | None = None,
+        summaries: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
-        **kwargs: Any,
     ) -> BaseModelOutputWithPooling:
-        """Takes the processor's output. With `places` [B, P], the last hidden state holds only those tokens.
-
-        The first of each person's places should be 0, since the pooler reads it as [CLS].
         """
+        places: [B, P], the only tokens that the last layer computes, and that `last_hidden_state` then holds. The
+            pooler reads the first of them, which should be 0.
+        """
+        ids = {"age_ids": age_ids, "visit_ids": visit_ids, "sex_ids": sex_ids, "race_ids": race_ids}
+        ids["ethnicity_ids"] = ethnicity_ids
+        for name, given in {"input_ids": input_ids if inputs_embeds is None else inputs_embeds, **ids}.items():
+            if given is None:
+                raise EHRBertError(f"this model needs `{name}`, which its processor gives")
         keep_attentions = self.config.output_attentions if output_attentions is None else output_attentions
         keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
         skips = places is not None and not keep_attentions and not keep_states
         mask = None if attention_mask is None else attention_mask.bool()[:, None, None]
-        hidden = self.embeddings(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, values, times)
+        hidden = self.embeddings(input_ids, **ids, values=values, times=times, inputs_embeds=inputs_embeds)
         states, attentions = [hidden], []
-        for layer in self.layers:
-            hidden, weights = layer(
-                hidden, mask, places if skips and layer is self.layers[-1] else None, keep_attentions
-            )
+        for number, layer in enumerate(self.layers, 1):
+            only = places if skips and number == len(self.layers) else None
+            hidden, weights = layer(hidden, mask, only, keep_attentions)
             if keep_states:
                 states.append(hidden)
             if keep_attentions:
@@ -168,11 +107,16 @@ class EHRBertModel(EHRBertPreTrainedModel):
         )
 
 
+@register_head("AutoModelForMaskedLM")
 class EHRBertForMaskedLM(EHRBertPreTrainedModel):
-    """Pre-training: name the codes that were masked."""
+    """Pre-training: name the codes that were masked. `logits` are [B, L, vocabulary].
 
+    Args:
+        config: Its shape.
+    """
+
+    objective = MaskedCodes()
     _tied_weights_keys: ClassVar = {"mlm_decoder.weight": "ehrbert.embeddings.code_embeddings.weight"}
-    _keys_to_ignore_on_load_unexpected: ClassVar = [r"^head\."]
 
     def __init__(self, config: EHRBertConfig) -> None:
         super().__init__(config)
@@ -183,68 +127,195 @@ class EHRBertForMaskedLM(EHRBertPreTrainedModel):
         self.post_init()
 
     def get_output_embeddings(self) -> nn.Linear:
+        """The last layer, whose weights are the table of tokens."""
         return self.mlm_decoder
 
     def set_output_embeddings(self, value: nn.Linear) -> None:
+        """Make `value` the last layer."""
         self.mlm_decoder = value
 
+    @can_return_tuple
+    @add_start_docstrings(INPUTS)
     def forward(
         self,
-        input_ids: Tensor,
-        labels: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        age_ids: Tensor | None = None,
+        visit_ids: Tensor | None = None,
+        sex_ids: Tensor | None = None,
+        race_ids: Tensor | None = None,
+        ethnicity_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        values: Tensor | None = None,
+        times: Tensor | None = None,
         places: Tensor | None = None,
+        summaries: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
         num_items_in_batch: Tensor | None = None,
-        **inputs: Any,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
     ) -> MaskedLMOutput:
-        """`labels` [B, L] are -100 except where masked. `places` [B, P] that hold all those save the other logits."""
-        encoded, loss = self.ehrbert(input_ids, places=places, **inputs), None
-        logits = self.mlm_decoder(self.mlm_transform(encoded.last_hidden_state))
-        if labels is not None:
-            labels = labels if places is None else labels.gather(1, places)
-            count = (labels != -100).sum() if num_items_in_batch is None else num_items_in_batch
-            total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), reduction="sum")
-            # Several ranks need a gradient for every weight.
-            loss = total / count.clamp(min=1) + 0 * encoded.pooler_output.sum()
-        return MaskedLMOutput(
-            loss=loss, logits=logits, hidden_states=encoded.hidden_states, attentions=encoded.attentions
+        """
+        places: [B, P], which must hold all masked tokens. Only their logits are computed: [B, P, vocabulary].
+        labels: [B, L], the token that was masked, and -100 elsewhere.
+        num_items_in_batch: The masked tokens of the whole optimiser step, where this batch is one part of it.
+        """
+        encoded = self.ehrbert(
+            *(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times),
+            places=places,
+            inputs_embeds=inputs_embeds,
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
         )
+        logits, loss = self.mlm_decoder(self.mlm_transform(encoded.last_hidden_state)), None
+        if labels is not None and visit_ids is not None:
+            check_shape(labels, "one for each token", visit_ids.shape)
+            loss = self.objective.loss(
+                logits, labels if places is None else labels.gather(1, places), num_items_in_batch
+            )
+            loss = loss + 0 * encoded.pooler_output.sum()  # several ranks need a gradient for every weight
+        return MaskedLMOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
+@register_head("AutoModelForSequenceClassification")
 class EHRBertForMultiTargetRegression(EHRBertPreTrainedModel):
-    """One forecast for each of `config.targets`, on the scale that the processor turns into clinical units."""
+    """The forecaster. `logits` are [B, T], on the scale that the processor turns into clinical units.
 
-    _keys_to_ignore_on_load_unexpected: ClassVar = [r"^mlm_"]
+    Args:
+        config: Its shape, its `targets` and its `head`.
+    """
+
+    objective = TargetValues()
 
     def __init__(self, config: EHRBertConfig) -> None:
-        super().__init__(config)
         if not config.targets:
-            raise ValueError("config.targets must name at least one target")
-        size, targets = config.hidden_size, len(config.targets)
+            raise EHRBertError("config.targets must name at least one target; for labels of your own, give num_labels")
+        if config.has_labels:  # another head's, which a save would name
+            config = copy.deepcopy(config)
+            config.id2label = config.label2id = config.problem_type = None
+        super().__init__(config)
+        size, targets = config.hidden_size, len(config.targets or ())
         self.ehrbert = EHRBertModel(config)
         self.dropout = Dropout(config.hidden_dropout_prob)
         heads = {"mtr": EHRBertMultiTargetHead, "correction": EHRBertCorrectionHead}
         self.head: Any = heads[config.head](config, targets) if config.head in heads else nn.Linear(size, targets)
         self.post_init()
 
+    @classmethod
+    def suits(cls, config: EHRBertConfig) -> bool:
+        """Unless `config` names labels."""
+        return not config.has_labels
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        """Open the folder or Hub id `pretrained_model_name_or_path`. `args` and `kwargs` are those of Transformers."""
+        if asked := sorted(kwargs.keys() & {"num_labels", "id2label", "problem_type"}):
+            raise TypeError(f"{asked[0]} is for EHRBertForSequenceClassification; this class forecasts config.targets")
+        return super().from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
+
+    @torch.no_grad()
+    def start_at(self, means: Tensor) -> None:
+        """Make an untrained "mtr" or "linear" head forecast about `means` [T], which a small rate would reach late."""
+        output = self.head if self.config.head == "linear" else self.head.output
+        output.weight.mul_(0.1)
+        output.bias.copy_(means.view_as(output.bias))
+
+    @can_return_tuple
+    @add_start_docstrings(INPUTS)
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
+        age_ids: Tensor | None = None,
+        visit_ids: Tensor | None = None,
+        sex_ids: Tensor | None = None,
+        race_ids: Tensor | None = None,
+        ethnicity_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        values: Tensor | None = None,
+        times: Tensor | None = None,
         summaries: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         num_items_in_batch: Tensor | None = None,
-        **inputs: Any,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
     ) -> SequenceClassifierOutput:
-        """`labels` [B, T] are NaN where missing; `num_items_in_batch` [T] counts them over a whole optimiser step."""
-        encoded = self.ehrbert(input_ids, places=torch.zeros_like(input_ids[:, :1]), **inputs)
+        """
+        labels: [B, T], as `processor.scale` gives them, and NaN where missing.
+        num_items_in_batch: [T], each target's labels in the whole optimiser step, where this batch is one part of it.
+        """
+        encoded = self.ehrbert(
+            *(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times),
+            places=_first_token(visit_ids),
+            inputs_embeds=inputs_embeds,
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
+        )
         pooled = self.dropout(encoded.pooler_output)
-        if self.config.head == "correction" and summaries is None:
-            raise ValueError("this model needs `summaries`, which its processor gives")
         with without_autocast(pooled):  # bf16 would leave a forecast with three digits
             members = self.head(pooled, summaries) if self.config.head == "correction" else self.head(pooled)[None]
-        members = members.float()
-        return SequenceClassifierOutput(
-            loss=None if labels is None else masked_mse(members, labels, num_items_in_batch),
-            logits=members.mean(0),
-            hidden_states=encoded.hidden_states,
-            attentions=encoded.attentions,
+        loss = None if labels is None else self.objective.loss(members, labels, num_items_in_batch)
+        return SequenceClassifierOutput(loss, members.float().mean(0), encoded.hidden_states, encoded.attentions)
+
+
+@register_head("AutoModelForSequenceClassification")
+class EHRBertForSequenceClassification(EHRBertPreTrainedModel):
+    """For labels of your own: classes, yes or no, or numbers. `logits` are [B, num_labels].
+
+    Args:
+        config: Its shape, and `num_labels`: 2 or more for classes, which is the default, or 1 for a number.
+    """
+
+    def __init__(self, config: EHRBertConfig) -> None:
+        super().__init__(config)
+        config.num_labels = config.num_labels or (1 if config.problem_type == "regression" else 2)
+        self.objective = PersonLabels(config)
+        self.ehrbert = EHRBertModel(config)
+        self.dropout = Dropout(config.hidden_dropout_prob)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    @classmethod
+    def suits(cls, config: EHRBertConfig) -> bool:
+        """If `config` names labels."""
+        return config.has_labels
+
+    @can_return_tuple
+    @add_start_docstrings(INPUTS)
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        age_ids: Tensor | None = None,
+        visit_ids: Tensor | None = None,
+        sex_ids: Tensor | None = None,
+        race_ids: Tensor | None = None,
+        ethnicity_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        values: Tensor | None = None,
+        times: Tensor | None = None,
+        summaries: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        num_items_in_batch: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+    ) -> SequenceClassifierOutput:
+        """
+        labels: [B] integers for classes; [B] numbers; or [B, num_labels] for several numbers or answers of 0 or 1.
+        num_items_in_batch: The people of the whole optimiser step, where this batch is one part of it.
+        """
+        encoded = self.ehrbert(
+            *(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times),
+            places=_first_token(visit_ids),
+            inputs_embeds=inputs_embeds,
+            output_attentions=output_attentions,
+            output_hidden_states=output_hidden_states,
+            return_dict=True,
         )
+        with without_autocast(encoded.pooler_output):
+            logits = self.classifier(self.dropout(encoded.pooler_output)).float()
+        logits = self.config.label_mean + self.config.label_std * logits
+        loss = None if labels is None else self.objective.loss(logits, labels, num_items_in_batch)
+        return SequenceClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)

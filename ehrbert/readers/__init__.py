@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import holds_meds_events
+from ehrbert.events.tables import holds_meds_events
 from ehrbert.prepared import Prepared, is_prepared
 from ehrbert.readers import exports, table
 from ehrbert.readers.assembly import assemble
@@ -20,7 +20,7 @@ from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import JSON_FILE, TABLE_FILE, FrameTable, Table, visible_files
 from ehrbert.readers.options import Options
 
-__all__ = ["Source", "read"]
+__all__ = ["Source", "local_path", "read"]
 
 log = logging.getLogger("ehrbert")
 
@@ -126,3 +126,7 @@ def _reuse(prepared: Prepared, options: Options, workdir: Path | None) -> Prepar
     log.info("Cleaning %s again, since it was prepared for other targets or missing values", prepared.name)
     again = assemble(meds.from_prepared(prepared, options), prepared.name, options.catalogue(), options.units, workdir)
     return dataclasses.replace(again, people=prepared.people, dated=prepared.dated)
+
+
+def local_path(source: Source) -> Path | None:
+    return Path(source).expanduser() if isinstance(source, str | os.PathLike) and "://" not in str(source) else None

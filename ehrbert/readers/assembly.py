@@ -14,16 +14,16 @@ import pyarrow as pa
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import assign_splits
 from ehrbert.errors import EHRBertError
-from ehrbert.events import CODES, SCHEMA
-from ehrbert.model.cleaning_ehrbert import ROW, clean
-from ehrbert.model.doubts_ehrbert import check_counts
-from ehrbert.model.events_ehrbert import people_frame
-from ehrbert.model.plan_ehrbert import Plan
-from ehrbert.model.tally_ehrbert import outcomes
-from ehrbert.model.targets_ehrbert import Targets
+from ehrbert.events.cleaning import ROW, clean
+from ehrbert.events.plan import Plan
+from ehrbert.events.schema import CODES, SCHEMA
+from ehrbert.events.source_checks import check_counts
+from ehrbert.events.tables import people_frame
+from ehrbert.events.tally import outcomes
+from ehrbert.events.targets import Targets
 from ehrbert.prepared import Prepared, write_shard
 from ehrbert.readers.audit import audit_tables, audit_targets, note_facts
-from ehrbert.readers.extract import Extract, blaming
+from ehrbert.readers.extract import Extract, naming_file
 from ehrbert.readers.staging import LocalStage
 
 
@@ -32,7 +32,7 @@ def assemble(
 ) -> Prepared:
     folder = Path(tempfile.mkdtemp(prefix="events-", dir=workdir)) if workdir else None
     with (
-        blaming(name),
+        naming_file(name),
         closing(extract.stage() if extract.stage else LocalStage(extract.batches, folder)) as stage,
     ):
         plan = Plan(
@@ -48,7 +48,7 @@ def assemble(
         raise EHRBertError(f"{name}: holds no people")
     if people.subject_id.duplicated().any():
         raise EHRBertError(f"{name}: two different person ids hash to the same subject id; rename one of them")
-    with blaming(name):
+    with naming_file(name):
         doubts = check_counts(plan, counts, len(people))
     people["split"] = assign_splits(people.person_id)
     if len(extract.splits):

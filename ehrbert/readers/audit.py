@@ -6,9 +6,9 @@ from collections import Counter
 import numpy as np
 import pandas as pd
 
-from ehrbert.model.plan_ehrbert import KEPT, KINDS, Plan, Rule
-from ehrbert.model.tally_ehrbert import CONTRADICTS, NOT_ONE_PERSON, SECOND_SEX, outcomes
-from ehrbert.model.targets_ehrbert import Entry, conversion
+from ehrbert.events.plan import KEPT, KINDS, Plan, Rule
+from ehrbert.events.tally import CONTRADICTS, NOT_ONE_PERSON, SECOND_SEX, outcomes
+from ehrbert.events.targets import Entry, conversion
 from ehrbert.readers.extract import Extract
 
 BOUND = "bound read as its limit"

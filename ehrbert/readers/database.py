@@ -18,7 +18,7 @@ import pyarrow as pa
 import sqlglot
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import BOUND_SIGNS, Columns, InputError
+from ehrbert.events.parsing import BOUND_SIGNS, Columns
 from ehrbert.readers import spark, vocabulary
 from ehrbert.readers.exports import omop
 from ehrbert.readers.extract import Extract
@@ -79,7 +79,7 @@ class Address:
         """Each driver has its own errors. Some quote the URL, and while `rows` are read, some quote a value."""
         try:
             yield
-        except (EHRBertError, InputError, MemoryError):
+        except (EHRBertError, MemoryError):
             raise
         except ImportError:
             raise EHRBertError(

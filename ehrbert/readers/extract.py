@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ehrbert.errors import EHRBertError
-from ehrbert.events import no_hierarchy
-from ehrbert.model.parsing_ehrbert import Columns, InputError
-from ehrbert.model.rows_ehrbert import Rows, Term
+from ehrbert.errors import EHRBertError, InputError
+from ehrbert.events.parsing import Columns
+from ehrbert.events.rows import Rows, Term
+from ehrbert.events.schema import no_hierarchy
 from ehrbert.readers.files import Table
 
 
-class Stage(Protocol):
+class Staging(Protocol):
     """All of a source's rows, gathered into groups of whole people."""
 
     terms: list[Term]
@@ -35,7 +35,7 @@ class Extract:
 
     format: str
     batches: Iterable[Rows] = ()
-    stage: Callable[[], Stage] | None = None  # for an engine that gathers the rows itself
+    stage: Callable[[], Staging] | None = None  # for an engine that gathers the rows itself
     linked: bool = False  # people and visits have tables of their own, which other rows point to
     dated: bool = True
     name_terms: Callable[[list[Term]], list[Term]] = list  # completes the terms, once all are known
@@ -51,7 +51,7 @@ class Extract:
         self, label: str, table: Table, columns: Collection[str], convert: Callable[[Columns], Rows]
     ) -> Iterator[Rows]:
         """Convert a table batch by batch, and count under `label` the rows that it skips."""
-        with blaming(table.name):
+        with naming_file(table.name):
             yield from map(convert, table.batches(columns))
         self.count_skipped(label, table)
 
@@ -60,7 +60,7 @@ class Extract:
 
 
 @contextmanager
-def blaming(name: object) -> Iterator[None]:
+def naming_file(name: object) -> Iterator[None]:
     """Put the file's name in front of a complaint about one of its columns."""
     try:
         yield

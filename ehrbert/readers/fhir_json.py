@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Columns
+from ehrbert.events.parsing import Columns
 from ehrbert.readers.fhir_history import merge_patients, remove_outdated
 from ehrbert.readers.files import coalesced, open_bytes
 

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Columns, arrow_column, plain
-from ehrbert.model.spelling_ehrbert import word
+from ehrbert.events.parsing import Columns, arrow_column, plain
+from ehrbert.events.spelling import word
 from ehrbert.readers.staging import read_ahead
 
 BATCH_ROWS = 200_000

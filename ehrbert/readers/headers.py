@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.spelling_ehrbert import is_blood_pressure, known_unit, squeeze
-from ehrbert.model.targets_ehrbert import Targets
+from ehrbert.events.spelling import is_blood_pressure, known_unit, squeeze
+from ehrbert.events.targets import Targets
 from ehrbert.readers.files import Table, header_key
 from ehrbert.readers.folders import listed
 from ehrbert.readers.options import Options

@@ -10,14 +10,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ehrbert.model.ids_ehrbert import people_in
-from ehrbert.model.parsing_ehrbert import (
+from ehrbert.errors import InputError
+from ehrbert.events.ids import people_in
+from ehrbert.events.parsing import (
     BOUND_SIGNS,
     NULL,
     SECONDS_A_DAY,
     Columns,
-    Habits,
-    InputError,
+    Notation,
     as_plain_integers,
     as_text,
     identify,
@@ -25,8 +25,8 @@ from ehrbert.model.parsing_ehrbert import (
     or_written,
     times,
 )
-from ehrbert.model.rows_ehrbert import DEATH_CODE, Rows, Term, people_rows, readings, rows, with_stays
-from ehrbert.model.spelling_ehrbert import BLANK, spell_category, spell_unit, word
+from ehrbert.events.rows import DEATH_CODE, Rows, Term, people_rows, readings, rows, with_stays
+from ehrbert.events.spelling import BLANK, spell_category, spell_unit, word
 
 BOUNDS = (4171756, 4171754, 4172704, 4171755)  # <, <=, >, >=
 UNIT_OR = "\x1f"  # parts a unit's concept from the source's text for it, until the vocabulary has been asked
@@ -36,7 +36,7 @@ UNIT_OR = "\x1f"  # parts a unit's concept from the source's text for it, until 
 class Layout:
     """What is read from one table, and how."""
 
-    convert: Callable[..., Rows]  # of `columns` and `habits`
+    convert: Callable[..., Rows]  # of `columns` and `notation`
     needs: tuple[str | tuple[str, ...], ...]
     optional: tuple[str, ...] = ()
 
@@ -78,13 +78,13 @@ def _concept(cell: Any) -> str | None:
     return None
 
 
-def _when(columns: Columns, prefix: str, habits: Habits) -> np.ndarray:
+def _when(columns: Columns, prefix: str, notation: Notation) -> np.ndarray:
     """The date is the required field, so the time of day counts only where it falls on that date."""
-    day = times(columns[f"{prefix}_date"], f"{prefix}_date", habits)
+    day = times(columns[f"{prefix}_date"], f"{prefix}_date", notation)
     if f"{prefix}_datetime" not in columns:
         return day
     try:
-        moment = times(columns[f"{prefix}_datetime"], f"{prefix}_datetime", habits)
+        moment = times(columns[f"{prefix}_datetime"], f"{prefix}_datetime", notation)
     except InputError:  # such as the "00:00.0" that Excel makes of it
         if (day == NULL).all():
             raise
@@ -92,9 +92,9 @@ def _when(columns: Columns, prefix: str, habits: Habits) -> np.ndarray:
     return np.where((day == NULL) | (moment // SECONDS_A_DAY == day // SECONDS_A_DAY), moment, day)
 
 
-def _person(columns: Columns, habits: Habits) -> Rows:
+def _person(columns: Columns, notation: Notation) -> Rows:
     subject, ids = people_in(omop_ids(columns["person_id"], "person_id"), "person_id")
-    year, month, day = (numbers(columns[name], name, Habits(decimal=".")).value for name in _BIRTH_PARTS)
+    year, month, day = (numbers(columns[name], name, Notation(decimal=".")).value for name in _BIRTH_PARTS)
     year = np.where(year < 3, np.round(year * 1000), year)  # 1.970, from a spreadsheet that groups thousands
     has_year, has_month = (year > 1800) & (year < 2262), (month >= 1) & (month <= 12)
     has_day = has_month & (day >= 1) & (day <= 31)
@@ -104,7 +104,7 @@ def _person(columns: Columns, habits: Habits) -> Rows:
     birth = np.where(has_year, np.floor(days).astype(np.int64) * SECONDS_A_DAY, NULL)
     rough = ~(has_year & has_day)
     if rough.any():
-        stated = times(columns["birth_datetime"], "birth_datetime", habits, birth=True)
+        stated = times(columns["birth_datetime"], "birth_datetime", notation, birth=True)
         same_year = stated.astype("datetime64[s]").astype("datetime64[Y]").view(np.int64) == year - 1970
         better = rough & (stated != NULL) & (same_year | ~has_year)
         birth = np.where(better, stated // SECONDS_A_DAY * SECONDS_A_DAY, birth)
@@ -126,7 +126,7 @@ def _worded(columns: Columns, name: str) -> pa.Array:
     return pc.if_else(pc.match_substring_regex(text, r"^[0-9.]+$"), None, text)
 
 
-def _person_ext(columns: Columns, habits: Habits) -> Rows:
+def _person_ext(columns: Columns, notation: Notation) -> Rows:
     def term(cell: Any) -> Term:
         code = spell_category("sex", cell)
         return Term("person_ext", "sex", code, problem=None if code else "sex is not known")
@@ -134,19 +134,19 @@ def _person_ext(columns: Columns, habits: Habits) -> Rows:
     return rows(_subjects(columns), NULL, term, [columns["sex_at_birth_concept_id"]])
 
 
-def _death(columns: Columns, habits: Habits) -> Rows:
-    return rows(_subjects(columns), _when(columns, "death", habits), lambda: Term("death", "death", DEATH_CODE))
+def _death(columns: Columns, notation: Notation) -> Rows:
+    return rows(_subjects(columns), _when(columns, "death", notation), lambda: Term("death", "death", DEATH_CODE))
 
 
-def _visit(columns: Columns, habits: Habits) -> Rows:
+def _visit(columns: Columns, notation: Notation) -> Rows:
     found = rows(
         _subjects(columns),
-        _when(columns, "visit_start", habits),
+        _when(columns, "visit_start", notation),
         lambda concept: Term("visit_occurrence", "visit", spell_category("visit", concept)),
         [columns["visit_concept_id"]],
         visit=_visits(columns),
     )
-    return with_stays(found, lambda some: times(columns["visit_end_date"].take(some), "visit_end_date", habits))
+    return with_stays(found, lambda some: times(columns["visit_end_date"].take(some), "visit_end_date", notation))
 
 
 def _visits(columns: Columns) -> np.ndarray:
@@ -171,8 +171,8 @@ def _coded(table: str, kind: str, concept: Any, source_concept: Any, source_valu
 
 
 def _occurrences(table: str, kind: str, start: str) -> Layout:
-    def convert(columns: Columns, habits: Habits) -> Rows:
-        time, fields = _when(columns, start, habits), _code_fields(columns, kind)
+    def convert(columns: Columns, notation: Notation) -> Rows:
+        time, fields = _when(columns, start, notation), _code_fields(columns, kind)
         return rows(
             _subjects(columns), time, lambda *cells: _coded(table, kind, *cells), fields, visit=_visits(columns)
         )
@@ -193,15 +193,15 @@ def _results(table: str) -> Layout:
             only_as_target=table == "observation",
         )
 
-    def convert(columns: Columns, habits: Habits) -> Rows:
+    def convert(columns: Columns, notation: Notation) -> Rows:
         written = columns["value_source_value"].cast(pa.string())
         marked = reduce(pc.or_, (pc.starts_with(written, sign) for sign in BOUND_SIGNS))
         details = [columns["unit_concept_id"], columns["unit_source_value"], columns["operator_concept_id"], marked]
-        values = numbers(columns["value_as_number"], "value_as_number", habits)
+        values = numbers(columns["value_as_number"], "value_as_number", notation)
         if pc.any(marked).as_py():
-            values = or_written(values, pc.if_else(marked, written, None), "value_source_value", habits)
+            values = or_written(values, pc.if_else(marked, written, None), "value_source_value", notation)
         fields = _code_fields(columns, table) + details
-        return readings(_subjects(columns), _when(columns, table, habits), term, fields, values, _visits(columns))
+        return readings(_subjects(columns), _when(columns, table, notation), term, fields, values, _visits(columns))
 
     needs = ("person_id", f"{table}_concept_id", (f"{table}_date", f"{table}_datetime"))
     optional = ("visit_occurrence_id", f"{table}_source_concept_id", f"{table}_source_value", "value_source_value")

@@ -9,8 +9,8 @@ from typing import Any
 
 from ehrbert.clinical.catalogue import Catalogue, load_catalogue
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Habits
-from ehrbert.model.targets_ehrbert import EVERY_MEASUREMENT
+from ehrbert.events.parsing import Notation
+from ehrbert.events.targets import EVERY_MEASUREMENT
 from ehrbert.readers import exports
 
 CHOICES = {
@@ -55,8 +55,8 @@ class Options:
         catalogue = given if isinstance(given, Catalogue) else load_catalogue(Path(given) if given else None)
         return catalogue.with_missing(self.missing) if self.missing else catalogue
 
-    def habits(self) -> Habits:
-        return Habits(self.date_order, self.decimal)
+    def habits(self) -> Notation:
+        return Notation(self.date_order, self.decimal)
 
 
 def missing_codes(given: Any) -> dict[str, list[float]]:

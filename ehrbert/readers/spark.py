@@ -18,8 +18,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ehrbert.model.parsing_ehrbert import Habits, InputError
-from ehrbert.model.rows_ehrbert import RECORD, Term
+from ehrbert.errors import InputError
+from ehrbert.events.parsing import Notation
+from ehrbert.events.rows import RECORD, Term
 from ehrbert.output import scratch_folder
 from ehrbert.readers.files import coalesced
 from ehrbert.readers.omop_rows import LAYOUTS
@@ -60,13 +61,17 @@ def new_session(url: str, workdir: Path | None) -> Iterator[Any]:
 
 class SparkStage:
     def __init__(
-        self, session: Any, queries: dict[str, str], habits: Habits, explaining: Callable[[], AbstractContextManager]
+        self,
+        session: Any,
+        queries: dict[str, str],
+        notation: Notation,
+        explaining: Callable[[], AbstractContextManager],
     ) -> None:
         self._explaining = explaining
         with explaining():
             frames = {table: session.sql(query) for table, query in queries.items()}
             shards = min(BUCKETS, 1 + sum(frame.count() for frame in frames.values()) // SHARD_ROWS)
-            pieces = [frame.mapInArrow(_converter(table, habits, shards), _PIECES) for table, frame in frames.items()]
+            pieces = [frame.mapInArrow(_converter(table, notation, shards), _PIECES) for table, frame in frames.items()]
             self._pieces = reduce(lambda first, second: first.union(second), pieces).persist()
             messages = _unpickled(self._pieces.where(f"shard = {_MESSAGE}"))
         for message in messages:
@@ -103,12 +108,12 @@ def _piece(shard: int, content: bytes) -> pa.RecordBatch:
 
 
 def _converter(
-    table: str, habits: Habits, shards: int
+    table: str, notation: Notation, shards: int
 ) -> Callable[[Iterator[pa.RecordBatch]], Iterator[pa.RecordBatch]]:
     def convert(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for columns in coalesced(batches):
             try:
-                found = LAYOUTS[table].convert(columns, habits)
+                found = LAYOUTS[table].convert(columns, notation)
             except InputError as error:
                 yield _piece(_MESSAGE, pickle.dumps(InputError(f"table {table}: {error}")))
                 continue

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from ehrbert.model.parsing_ehrbert import InputError
-from ehrbert.model.records_ehrbert import reuse_freed_memory
-from ehrbert.model.rows_ehrbert import RECORD, Rows, Term
+from ehrbert.errors import InputError
+from ehrbert.events.rows import RECORD, Rows, Term
+from ehrbert.timeline.arrays import reuse_freed_memory
 
 BUCKETS = 4096
 SHARD_ROWS = 1_000_000

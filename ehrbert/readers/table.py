@@ -5,13 +5,13 @@ from pathlib import Path
 import numpy as np
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import long_rows
-from ehrbert.model.parsing_ehrbert import Columns, Habits, numbers, visit_ids
-from ehrbert.model.people_ehrbert import who_and_when
-from ehrbert.model.rows_ehrbert import Rows, Term, join, readings, rows
-from ehrbert.model.spelling_ehrbert import known_unit, spell_unit, squeeze, word
-from ehrbert.model.targets_ehrbert import Targets
-from ehrbert.readers.extract import Extract, blaming
+from ehrbert.events.parsing import Columns, Notation, numbers, visit_ids
+from ehrbert.events.people import who_and_when
+from ehrbert.events.rows import Rows, Term, join, readings, rows
+from ehrbert.events.spelling import known_unit, spell_unit, squeeze, word
+from ehrbert.events.tables import long_rows
+from ehrbert.events.targets import Targets
+from ehrbert.readers.extract import Extract, naming_file
 from ehrbert.readers.files import HEADER_LINES, Table, renamed
 from ehrbert.readers.folders import listed, open_table
 from ehrbert.readers.headers import Measure, find_roles, is_header
@@ -30,17 +30,17 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
     """`label` is the table's name in the audit."""
     if not table.columns:
         raise EHRBertError(f"{table.name}: is empty")
-    habits = options.habits()
+    notation = options.habits()
     roles = find_roles(table, options, Targets(options.catalogue().to_dict()))
-    with blaming(table.name):
+    with naming_file(table.name):
         named = {role.strip().lower() for role in options.columns}
         deaths = roles.fields.get("death_date", "")
         if squeeze(deaths) in NOT_A_FLAG and "death_date" not in named and holds_numbers(table, deaths):
             del roles.fields["death_date"]
-        baselines = settle_time(table, roles.fields, named, habits)
+        baselines = settle_time(table, roles.fields, named, notation)
         unread = [name for name in table.columns if name and name not in roles.headers()]
         if unread and not {"date", "days"} & (roles.fields.keys() | named):
-            check_unread_dates(table, roles.fields, unread, habits)
+            check_unread_dates(table, roles.fields, unread, notation)
     extract = Extract("wide table" if roles.measures else "long table", dated="date" in roles.fields, tables=[label])
     extract.tables += [f"{label}: {measure.header}" for measure in roles.measures]
     if unread:
@@ -58,10 +58,10 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
         may_give_units = False
         columns = renamed(batch, roles.fields)
         if "days" in columns:
-            columns["age"] = ages_from_days(columns, baselines, habits)
+            columns["age"] = ages_from_days(columns, baselines, notation)
         if roles.measures:
-            return _wide_rows(columns, batch, roles.measures, label, habits)
-        return long_rows(columns, label, habits)
+            return _wide_rows(columns, batch, roles.measures, label, notation)
+        return long_rows(columns, label, notation)
 
     extract.batches = extract.scan(label, table, roles.headers(), convert)
     return extract
@@ -80,13 +80,13 @@ def _unit_cell(batch: Columns, measure: Measure, number: int) -> str | None:
     return spell_unit(cell[1:-1] if cell[:1] + cell[-1:] in ("()", "[]") and not known_unit(cell) else cell)
 
 
-def _wide_rows(columns: Columns, batch: Columns, measures: list[Measure], label: str, habits: Habits) -> Rows:
+def _wide_rows(columns: Columns, batch: Columns, measures: list[Measure], label: str, notation: Notation) -> Rows:
     """The audit counts the rows under the table's name, and each column's filled cells under a name of their own."""
-    subject, time, facts = who_and_when(columns, habits)
+    subject, time, facts = who_and_when(columns, notation)
     visit = visit_ids(columns["visit_id"])
     parts = [facts, rows(subject, time, lambda: Term(label, "row"))]
     for measure in measures:
-        values = numbers(batch[measure.header], measure.header, habits)
+        values = numbers(batch[measure.header], measure.header, notation)
 
         def term(unit: object, is_answer: bool, measure: Measure = measure) -> Term:
             unit = spell_unit(word(unit)) or measure.unit

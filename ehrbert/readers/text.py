@@ -2,9 +2,9 @@
 
 import csv
 import sys
+import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Columns
+from ehrbert.events.parsing import Columns
 from ehrbert.readers.files import (
     HEADER_LINES,
     LONG_LINE,
@@ -57,7 +57,7 @@ class TextTable:
     def _blocks(self, names: list[str]) -> Iterator[pa.RecordBatch]:
         odd_rows = _OddRows(self.skipped)
         headers = [name if name in names else f"unread {place}" for place, name in enumerate(self.columns)]
-        with open_bytes(self._path, self._encoding) as (stream, check_size):
+        with open_bytes(self._path, self._encoding) as (stream, check_size), _UNDECODABLE_ROWS:
             stream.read(self._header_bytes)
             try:
                 blocks = pa.csv.open_csv(
@@ -138,12 +138,31 @@ class _OddRows:
         return "error"
 
 
-def _note_undecodable(usual_hook: Callable[[Any], Any], unraisable: Any) -> None:
-    """Arrow decodes an odd row before it asks about it, and if that fails it prints a traceback through this hook."""
-    if isinstance(unraisable.object, _OddRows) and unraisable.exc_type is UnicodeDecodeError:
-        unraisable.object.fault = NOT_UTF8
-    else:
-        usual_hook(unraisable)
+class _UndecodableRows:
+    """Arrow decodes an odd row before it asks about it, and if that fails it prints a traceback through
+    `sys.unraisablehook`. This takes the hook's place for as long as any thread reads a text file.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.readers, self.usual_hook = threading.RLock(), 0, sys.unraisablehook
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.readers += 1
+            if sys.unraisablehook is not self:
+                self.usual_hook, sys.unraisablehook = sys.unraisablehook, self
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.readers -= 1
+            if not self.readers and sys.unraisablehook is self:
+                sys.unraisablehook = self.usual_hook
+
+    def __call__(self, unraisable: Any) -> None:
+        if isinstance(unraisable.object, _OddRows) and unraisable.exc_type is UnicodeDecodeError:
+            unraisable.object.fault = NOT_UTF8
+        else:
+            self.usual_hook(unraisable)
 
 
-sys.unraisablehook = partial(_note_undecodable, sys.unraisablehook)
+_UNDECODABLE_ROWS = _UndecodableRows()

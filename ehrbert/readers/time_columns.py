@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.events_ehrbert import has_birth
-from ehrbert.model.ids_ehrbert import people_in
-from ehrbert.model.parsing_ehrbert import NULL, Columns, Habits, as_text, numbers
-from ehrbert.model.records_ehrbert import YEAR
+from ehrbert.events.ids import people_in
+from ehrbert.events.parsing import NULL, Columns, Notation, as_text, numbers
+from ehrbert.events.tables import has_birth
 from ehrbert.readers.files import Table
+from ehrbert.timeline.windows import YEAR
 
 MOST_AT_ODDS = 0.05  # of the people whose rows can show whether two columns agree
 _DATE = r"^(\w{1,9}[-/., ]+\w{1,9}[-/., ]+|[0-9]{1,2}[A-Za-z]{3})[12][0-9]{3}\b"  # the year last, or else first
@@ -20,7 +20,7 @@ _DATE += r"|^[12][0-9]{3}([-/.][0-9]{1,2}[-/.]|[01][0-9][0-3][0-9]$)"
 _YEAR = r"(?P<year>(?:19|2[012])[0-9]{2})"
 
 
-def settle_time(table: Table, fields: dict[str, str], named: set[str], habits: Habits) -> pd.Series | None:
+def settle_time(table: Table, fields: dict[str, str], named: set[str], notation: Notation) -> pd.Series | None:
     """Leave in `fields` the columns of one way to tell the time. For days with an age, return the ages at day 0.
 
     `named` are the roles that the user gave. Only then is a baseline age taken for that at the first date.
@@ -57,7 +57,7 @@ def settle_time(table: Table, fields: dict[str, str], named: set[str], habits: H
         return None
 
     # Is the age that at baseline or that on each row, and are these days? People with several rows show it.
-    people = _spans(table, fields, days, lambda column: numbers(column, days, habits).value, habits)
+    people = _spans(table, fields, days, lambda column: numbers(column, days, notation).value, notation)
     passed, aged = (people.last_day - people.first_day) / YEAR, people.last_age - people.first_age
     telling = (passed > 1.5).any()
     if (passed > 0).any() and (aged == 0).all() and (vague or telling):
@@ -74,14 +74,14 @@ def settle_time(table: Table, fields: dict[str, str], named: set[str], habits: H
     return people.first_age - people.first_day / YEAR
 
 
-def check_unread_dates(table: Table, fields: dict[str, str], unread: list[str], habits: Habits) -> None:
+def check_unread_dates(table: Table, fields: dict[str, str], unread: list[str], notation: Notation) -> None:
     """An age that stands still while another column's dates run on would put years of visits on one day."""
     first = next(table.batches([name for name in unread if table.columns.count(name) == 1]), Columns())
     for header, column in first.items():
         pattern = f"{_DATE}|^{_YEAR}$" if "year" in header else _DATE
         if (pc.mean(pc.match_substring_regex(as_text(column.drop_null()[:1000]), pattern)).as_py() or 0) <= 0.5:
             continue
-        people = _spans(table, fields, header, _years_in, habits)
+        people = _spans(table, fields, header, _years_in, notation)
         people = people[people.last_day - people.first_day >= 2]
         if (people.last_age == people.first_age).sum() > MOST_AT_ODDS * len(people):
             raise EHRBertError(
@@ -110,12 +110,12 @@ def holds_numbers(table: Table, header: str) -> bool:
             return False
         sample = batch[header].drop_null()[:1000]
         if len(sample):
-            return bool((np.abs(numbers(sample, header, Habits(decimal=".")).value) < 1e6).mean() > 0.5)
+            return bool((np.abs(numbers(sample, header, Notation(decimal=".")).value) < 1e6).mean() > 0.5)
     return False
 
 
 def _spans(
-    table: Table, fields: dict[str, str], clock: str, read: Callable[[pa.Array], np.ndarray], habits: Habits
+    table: Table, fields: dict[str, str], clock: str, read: Callable[[pa.Array], np.ndarray], notation: Notation
 ) -> pd.DataFrame:
     """The age on each person's first and last row, and as their `day`, what `read` makes of the column `clock`."""
 
@@ -125,16 +125,16 @@ def _spans(
 
     found = pd.DataFrame({"person": np.empty(0, np.int64), "day": np.empty(0), "age": np.empty(0)})
     for batch in table.batches([fields["person_id"], clock, fields["age"]]):
-        values = {"day": read(batch[clock]), "age": numbers(batch[fields["age"]], fields["age"], habits).value}
+        values = {"day": read(batch[clock]), "age": numbers(batch[fields["age"]], fields["age"], notation).value}
         part = pd.DataFrame({"person": people_in(batch[fields["person_id"]], "person_id")[0], **values}).dropna()
         found = ends(pd.concat([found, part[part.person != NULL]]))
     people = found.groupby("person")
     return people.first().add_prefix("first_").join(people.last().add_prefix("last_"))
 
 
-def ages_from_days(columns: Columns, baselines: pd.Series | None, habits: Habits) -> pa.Array:
+def ages_from_days(columns: Columns, baselines: pd.Series | None, notation: Notation) -> pa.Array:
     if baselines is None:
-        start = numbers(columns["baseline_age"], "baseline_age", habits).value
+        start = numbers(columns["baseline_age"], "baseline_age", notation).value
     else:
         start = baselines.reindex(people_in(columns["person_id"], "person_id")[0]).to_numpy()
-    return pa.array(start + numbers(columns["days"], "days", habits).value / YEAR, from_pandas=True)
+    return pa.array(start + numbers(columns["days"], "days", notation).value / YEAR, from_pandas=True)

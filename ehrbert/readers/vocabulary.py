@@ -7,10 +7,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ehrbert.events import HIERARCHY, no_hierarchy
-from ehrbert.model.parsing_ehrbert import NULL, as_text, identify
-from ehrbert.model.rows_ehrbert import Term
-from ehrbert.model.spelling_ehrbert import known_unit
+from ehrbert.events.parsing import NULL, as_text, identify
+from ehrbert.events.rows import Term
+from ehrbert.events.schema import HIERARCHY, no_hierarchy
+from ehrbert.events.spelling import known_unit
 from ehrbert.readers.files import Table, require
 from ehrbert.readers.omop_rows import UNIT_OR, omop_ids
 

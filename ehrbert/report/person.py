@@ -9,11 +9,11 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ehrbert.evaluation.explanation import Explanation
-from ehrbert.model.forecasting_ehrbert import thresholds_of
-from ehrbert.model.records_ehrbert import ADULT_AGE
+from ehrbert.forecast.forecasts import thresholds_of
 from ehrbert.report import wording as w
 from ehrbert.report.drawing import COLOURS, GREY, INK, REFERENCE, fit, render
 from ehrbert.report.page import templates
+from ehrbert.timeline.records import ADULT_AGE
 
 EVENTS_SHOWN = 5
 MOST_POINTS = 1000  # beyond this, the history is drawn as an image within the SVG

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from ehrbert.model.records_ehrbert import YEAR
 from ehrbert.simulation import physiology
 from ehrbert.simulation.catalogue import (
     CONDITION_EFFECTS,
@@ -25,6 +24,7 @@ from ehrbert.simulation.catalogue import (
     TARGETS,
 )
 from ehrbert.simulation.people import People, rate_by_sex
+from ehrbert.timeline.windows import YEAR
 
 # For each panel: the chance at a visit of a typical person, and the SD between clinics of its log odds.
 # The chances are set so that the labels are missing as often as in the paper's Table II.

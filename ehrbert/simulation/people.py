@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
-from ehrbert.model.records_ehrbert import YEAR
 from ehrbert.simulation.catalogue import CONDITIONS, DRIVERS
 from ehrbert.simulation.physiology import draw_latents
+from ehrbert.timeline.windows import YEAR
 
 MALE_SHARE = 1498 / 6993
 FEWEST_VISITS, MOST_VISITS = 4, 50

@@ -5,13 +5,21 @@ from typing import Any
 
 import torch
 
-from ehrbert.model.kernels_ehrbert import fast_gpu, has_bf16
+from ehrbert.forecast.hardware import fast_gpu, has_bf16
 from ehrbert.training.presets import Stage
 
 
-def stage_arguments(stage: Stage, *, examples: int, width: int, seed: int) -> dict[str, Any]:
-    """Keywords of `TrainingArguments`."""
-    steps = math.ceil(stage.epochs * math.ceil(examples / stage.batch_size))
+def stage_arguments(stage: Stage, *, examples: int, width: int, seed: int, batches_a_step: int = 1) -> dict[str, Any]:
+    """Keywords of `TrainingArguments`.
+
+    Args:
+        stage: What to run.
+        examples: The rows of the training set.
+        width: The model's hidden size, which decides whether bf16 pays.
+        seed: Of the batches.
+        batches_a_step: The number of ranks, times the batches that each accumulates.
+    """
+    steps = math.ceil(stage.epochs * math.ceil(examples / (stage.batch_size * batches_a_step)))
     capped = min(steps, stage.max_steps or steps)
     on_gpu = torch.cuda.is_available()
     rhythm = "epoch" if stage.evaluations is None else "steps"

@@ -1,4 +1,4 @@
-"""What `EHRBertTrainer` does between steps: keep the best weights, take snapshots, and show progress."""
+"""What `EHRBertTrainer` does between steps: take snapshots, and show progress."""
 
 import math
 import os
@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import torch
+from accelerate import PartialState
 from accelerate.utils import broadcast_object_list, gather_object
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
@@ -17,42 +17,25 @@ from ehrbert.notebook import bar_options
 SNAPSHOT_SECONDS = 5.0  # at least this far apart,
 SNAPSHOT_SHARE = 0.02  # and taking no more than this share of the time
 STEPS_BETWEEN_VOTES = 50  # several ranks must agree that one is due, which makes them wait for each other
-WHOLE = "whole"
+WHOLE = "whole"  # the file that marks a snapshot as whole. It names the best checkpoint of that time
 
 
-class KeepBest(TrainerCallback):
-    """Stop when the evaluation loss has not fallen for `patience` rounds, and end on the best weights."""
+class SaveAtEvaluation(TrainerCallback):
+    """Whatever the `save_strategy`, the best weights must be on disk for `load_best_model_at_end` to find."""
 
-    FILE = "best.pt"
-
-    def __init__(self, patience: int) -> None:
-        self.patience, self.waited, self.best_loss = patience, 0, math.inf
-        self.best: dict[str, torch.Tensor] = {}
-
-    def on_evaluate(self, args: Any, state: Any, control: Any, *, model: Any, metrics: dict, **kwargs: Any) -> None:
-        self.waited += 1
-        if metrics["eval_loss"] < self.best_loss:
-            self.waited, self.best_loss = 0, metrics["eval_loss"]
-            self.best = {name: tensor.detach().clone() for name, tensor in model.state_dict().items()}
-        control.should_training_stop |= self.waited >= self.patience
-
-    def on_train_end(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
-        if self.best:
-            model.load_state_dict(self.best)
-
-    def save(self, checkpoint: Path) -> None:
-        torch.save((self.waited, self.best_loss, self.best), checkpoint / self.FILE)
-
-    def restore(self, checkpoint: Path) -> None:
-        if (checkpoint / self.FILE).exists():
-            self.waited, self.best_loss, self.best = torch.load(checkpoint / self.FILE, "cpu", weights_only=True)
+    def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        control.should_save = True
 
 
 class Snapshots(TrainerCallback):
-    """Asks for a `Trainer` checkpoint in `folder` now and then, and keeps the newest whole one."""
+    """Looks after the `Trainer` checkpoints in `folder`, and keeps only the best and the newest whole snapshot.
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.due, self.asked = folder, math.inf, 0.0
+    A snapshot is a checkpoint to resume from. With `timed`, one is asked for now and then.
+    """
+
+    def __init__(self, folder: Path, *, timed: bool) -> None:
+        self.folder, self.timed = folder.absolute(), timed
+        self.due, self.asked, self.is_asked = math.inf, 0.0, False
 
     def newest(self) -> Path | None:
         """None also where a rank cannot see it."""
@@ -65,23 +48,39 @@ class Snapshots(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # A resumed run would skip the evaluation, or the stop, that follows such a step.
-        if control.should_evaluate or control.should_training_stop or state.epoch.is_integer():
+        if not self.timed or control.should_evaluate or control.should_training_stop or state.epoch.is_integer():
             return
         if args.world_size > 1 and state.global_step % STEPS_BETWEEN_VOTES:
             return
         self.asked = time.monotonic()
-        control.should_save |= broadcast_object_list([self.asked >= self.due])[0]
+        self.is_asked = broadcast_object_list([self.asked >= self.due])[0]
+        control.should_save |= self.is_asked
 
-    def seal(self, checkpoint: Path) -> None:
-        """Mark it whole once it is on the disk, where it outlives the machine's memory."""
-        for path in filter(Path.is_file, checkpoint.iterdir()):
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        PartialState().wait_for_everyone()  # each rank writes the state of its own random numbers
+        if state.is_world_process_zero:
+            best = Path(state.best_model_checkpoint or "").name
+            if self.is_asked:
+                self.seal(self.folder / f"checkpoint-{state.global_step}", best)
+            whole = list(self.folder.glob(f"checkpoint-*/{WHOLE}"))
+            kept = {best, *(marker.parent.name for marker in whole), *(marker.read_text() for marker in whole)}
+            for path in self.folder.glob("checkpoint-*"):
+                if path.name not in kept:
+                    shutil.rmtree(path)
+        if self.is_asked:
+            self.due = time.monotonic() + max(SNAPSHOT_SECONDS, (time.monotonic() - self.asked) / SNAPSHOT_SHARE)
+        self.is_asked = False
+        PartialState().wait_for_everyone()  # or a rank might write its next checkpoint while older ones are removed
+
+    def seal(self, checkpoint: Path, best: str) -> None:
+        """Mark it whole once it and the best checkpoint are on the disk, where they outlive the machine's memory."""
+        older, marker = set(self.folder.glob(f"checkpoint-*/{WHOLE}")), checkpoint / f"{WHOLE}.new"
+        marker.write_text(best)
+        for path in filter(Path.is_file, [*checkpoint.iterdir(), *(self.folder / best).glob("*")]):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-        (checkpoint / WHOLE).touch()
-        for older in set(self.folder.glob("checkpoint-*")) - {checkpoint}:
-            (older / WHOLE).unlink(missing_ok=True)
-            shutil.rmtree(older)
-        self.due = time.monotonic() + max(SNAPSHOT_SECONDS, (time.monotonic() - self.asked) / SNAPSHOT_SHARE)
+        for path in older - {marker.replace(checkpoint / WHOLE)}:
+            path.unlink()
 
 
 class ProgressBar(TrainerCallback):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ehrbert.errors import EHRBertError
+from ehrbert.fitting.vocabulary import InputSettings
 
 INPUTS = ("age", "sex", "race", "ethnicity", "conditions", "drugs", "measurements")
 
@@ -26,17 +27,28 @@ class Stage:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Recipe(InputSettings):
+    """A model's inputs, the settings of its config, and its stages. `horizons` are learnt besides the scored one."""
+
     finetuning: Stage
     pretraining: Stage | None = None
     architecture: str = "ehrbert"
     config: dict[str, Any] = field(default_factory=dict)
-    without: tuple[str, ...] = ()
-    scaling: str = "minmax"
-    summaries: bool = False  # start from a filter and a linear fit, and learn from many windows of each person
     horizons: tuple[float, ...] = ()
-    vocabulary_size: int = 500
-    max_tokens: int = 512
+
+    @property
+    def preset(self) -> str:
+        return preset_of(self.config.get("head"))
+
+    @property
+    def summaries(self) -> bool:
+        """Whether it starts from a Gaussian process and a linear fit, and learns from many windows of each person."""
+        return self.preset == "forecast"
+
+
+def preset_of(head: str | None) -> str:
+    """The head decides which preset a model is trained by."""
+    return "forecast" if head == "correction" else "paper"
 
 
 FORECAST = Recipe(
@@ -53,7 +65,6 @@ FORECAST = Recipe(
         "use_values": True,
     },
     scaling="standard",
-    summaries=True,
     horizons=(1, 2, 3, 4, 5),
     max_tokens=128,
     pretraining=Stage(epochs=2, learning_rate=2e-3, batch_size=64, max_steps=400, evaluations=3),
@@ -126,6 +137,19 @@ def adjust(
         pretraining=pretraining if pretraining and pretraining.epochs > 0 else None,
         finetuning=limit(recipe.finetuning, epochs),
     )
+
+
+def with_config(recipe: Recipe, overrides: dict[str, Any]) -> Recipe:
+    """A recipe whose models have these settings, in every stage."""
+    if preset_of((recipe.config | overrides).get("head")) != recipe.preset:
+        raise EHRBertError('--config_overrides: the head "correction" comes and goes with --preset forecast')
+    stages: dict[str, Any] = {
+        name: stage
+        and replace(stage, config={key: value for key, value in stage.config.items() if key not in overrides})
+        for name, stage in (("pretraining", recipe.pretraining), ("finetuning", recipe.finetuning))
+    }
+    config = {key: value for key, value in (recipe.config | overrides).items() if key != "max_tokens"}
+    return replace(recipe, config=config, max_tokens=overrides.get("max_tokens", recipe.max_tokens), **stages)
 
 
 def capped(recipe: Recipe, adjusted: Recipe) -> Recipe:

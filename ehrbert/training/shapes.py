@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ehrbert.model.inference_ehrbert import cells_of
+from ehrbert.features.tokens import TOKEN_INPUTS
+from ehrbert.forecast.inference import cells_of
+from ehrbert.model.configuration_ehrbert import EHRBertConfig
+from ehrbert.model.objectives import IGNORED, Objective
 
 Batch = dict[str, Tensor]
-TOKEN_COLUMNS = ("input_ids", "attention_mask", "age_ids", "visit_ids", "values", "times")
 PART_CELLS = 6 << 20
 
 
-def token_columns(batch: Batch) -> list[str]:
-    has_token_labels = "labels" in batch and not batch["labels"].is_floating_point()
-    return [name for name in batch if name in TOKEN_COLUMNS or (name == "labels" and has_token_labels)]
+def token_columns(batch: Batch, objective: Objective) -> list[str]:
+    return [name for name in batch if name in TOKEN_INPUTS or (name == "labels" and objective.per_token)]
 
 
-def split_by_length(batch: Batch, config: Any) -> Iterator[Batch]:
+def split_by_length(batch: Batch, config: EHRBertConfig, objective: Objective) -> Iterator[Batch]:
     """Parts of like length, each without the padding that it does not need. This bounds a step's memory."""
     people, width = batch["input_ids"].shape
     if "attention_mask" not in batch or people * cells_of(width, config) <= PART_CELLS:
@@ -33,7 +34,7 @@ def split_by_length(batch: Batch, config: Any) -> Iterator[Batch]:
         parts_left = -(-(people - start) * cells_of(length, config) // PART_CELLS)
         rows = order[start : start + max((people - start) // parts_left, 1)]
         part = {name: column[rows] for name, column in batch.items()}
-        part |= {name: part[name][:, :length] for name in token_columns(batch)}
+        part |= {name: part[name][:, :length] for name in token_columns(batch, objective)}
         if "places" in part:  # those in the padding only fill the row, and now point at [CLS]
             part["places"] = part["places"] * (part["places"] < length)
         yield part
@@ -51,14 +52,15 @@ class FixedShapes:
     """A collator whose batches are padded to few shapes, since each needs its own CUDA graph or oneDNN kernels."""
 
     collator: Callable[[Any], Batch]
+    objective: Objective
 
     def __call__(self, examples: Any) -> Batch:
         batch = dict(self.collator(examples))
         batch.setdefault("attention_mask", torch.ones_like(batch["input_ids"]))
         length = bucket(batch["input_ids"].shape[1])
         spare = length - batch["input_ids"].shape[1]
-        for name in token_columns(batch):
-            batch[name] = F.pad(batch[name], (0, spare), value=-100 if name == "labels" else 0)
+        for name in token_columns(batch, self.objective):
+            batch[name] = F.pad(batch[name], (0, spare), value=IGNORED if name == "labels" else 0)
         if "places" in batch:  # the added ones point at [CLS], which has no label
             places = batch["places"].shape[1]
             batch["places"] = F.pad(batch["places"], (0, bucket(places) - places))

@@ -1,105 +1,187 @@
-"""`Trainer`, with Equation 2 kept exact under accumulation and across ranks, and runs that resume by themselves."""
+"""`Trainer`, with every loss kept exact under accumulation and across ranks, and runs that resume by themselves."""
 
+import copy
 import logging
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sized
+from contextlib import nullcontext
+from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate import DistributedType
-from huggingface_hub import HfApi
-from torch.utils.data import SequentialSampler
-from transformers import EvalPrediction, Trainer
-from transformers.trainer_utils import get_last_checkpoint
+from accelerate.utils import send_to_device
+from huggingface_hub import CommitInfo, HfApi
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import EarlyStoppingCallback, EvalPrediction, Trainer, TrainingArguments
+from transformers.trainer_utils import HubStrategy, SaveStrategy, get_last_checkpoint
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.kernels_ehrbert import fast_gpu
-from ehrbert.model.layers_ehrbert import masked_mse
-from ehrbert.model.saving_ehrbert import MLM_HEAD, open_repository
-from ehrbert.training.callbacks import KeepBest, Snapshots
-from ehrbert.training.collators import LengthSampler
+from ehrbert.forecast.hardware import fast_gpu
+from ehrbert.model.objectives import Objective
+from ehrbert.quiet import quiet_bars
+from ehrbert.storage.hub import open_repository
+from ehrbert.training.callbacks import SaveAtEvaluation, Snapshots
 from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, GraphedSteps
-from ehrbert.training.shapes import FixedShapes, split_by_length
+from ehrbert.training.sampler import LengthSampler
+from ehrbert.training.shapes import Batch, FixedShapes, split_by_length
+from ehrbert.training.window_data import WindowData
 
 log = logging.getLogger("ehrbert")
 GRAPHABLE = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
-
-# On several CPU ranks, the oldest supported libraries resume onto "cpu:0", which `torch.load` does not know.
-torch.serialization.register_package(19, lambda _: None, lambda data, place: data if place == "cpu:0" else None)
+BEST = "_best-weights"  # a folder in `output_dir` while training lasts, for a run that saves nothing else
 
 
 class EHRBertTrainer(Trainer):
-    """Trains `EHRBertForMaskedLM` and `EHRBertForMultiTargetRegression`.
+    """Trains any model that declares an `objective`. It adds speed and safety to the stock `Trainer`, which also works.
 
     Args:
+        model, args, more, kwargs: As in `Trainer`. It works on a copy of `args`.
         patience: Stop after this many evaluations without a gain, and end on the best weights.
         snapshots: A folder of this run's own. Training saves there every few seconds, and goes on from what it finds.
             It is not used if the arguments set a `save_strategy`.
         graphs: Run each step as a CUDA graph. By default, on a GPU if `EHRBERT_FAST_GPU=1`.
     """
 
-    data_collator: Any
-    compute_metrics: Any
+    args: TrainingArguments
+    data_collator: Callable[[Any], Batch]
+    compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None
 
     def __init__(
         self,
-        *args: Any,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        *more: Any,
         patience: int | None = None,
         snapshots: Path | None = None,
         graphs: bool | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(*args, **kwargs)
-        self.args.remove_unused_columns = False  # the collators need the row numbers
-        self.args.average_tokens_across_devices = True
-        self.args.logging_nan_inf_filter = False  # it would hide a diverged loss, and waits for the device each step
-        self.model_accepts_loss_kwargs = True
-        self.label_names = ["labels"]
-        if hasattr(self.model, "mlm_decoder"):
-            self.args.prediction_loss_only = True
-        elif self.compute_metrics is None:
-            self.compute_metrics = regression_metrics
-        self.keep_best = None if patience is None else KeepBest(patience)
-        self.snapshots = Snapshots(snapshots) if snapshots and self.args.save_strategy == "no" else None
-        for callback in filter(None, (self.keep_best, self.snapshots)):
-            self.add_callback(callback)
-        self.graphs = (fast_gpu() and self.args.device.type == "cuda") if graphs is None else graphs
-        # Recurrent baselines change shape with the data; fp16, DataParallel and sharding need the stock step.
-        self.graphs &= hasattr(self.model, "ehrbert") and not self.args.fp16 and self.args.n_gpu < 2
-        self.graphs &= self.accelerator.distributed_type in GRAPHABLE
+        super().__init__(model, _on_one_gpu(args or TrainingArguments()), *more, **kwargs)
+        args = self.args
+        args.remove_unused_columns = False  # the collator chooses
+        args.average_tokens_across_devices = self.model_accepts_loss_kwargs = True
+        args.logging_nan_inf_filter = False  # it would hide a diverged loss, and waits for the device each step
+        args.hub_strategy = HubStrategy.END  # any other uploads `output_dir` at each save
+        self.groups_by_length = args.train_sampling_strategy == "group_by_length"
+        if self.groups_by_length:  # it would also reorder `predict()`, and give people each other's forecasts
+            args.train_sampling_strategy = "random"
+        self.objective: Objective = self.model.objective
+        if self.compute_metrics is None and not self.objective.per_token:
+            self.compute_metrics = self._objective_metrics
+
+        stops_early, self.snapshots = patience is not None and args.eval_strategy != "no", None
+        if args.save_strategy == "no" and (snapshots or stops_early):
+            self.snapshots = Snapshots(Path(snapshots or Path(args.output_dir, BEST)), timed=bool(snapshots))
+            self.add_callback(self.snapshots)
+        if stops_early:
+            self._stop_early(patience or 1)
+
+        self.graphs = (fast_gpu() and args.device.type == "cuda") if graphs is None else graphs
+        # Recurrent baselines change shape with the data; fp16 and sharding need the stock step.
+        self.graphs &= self.model.is_transformer and not args.fp16 and self.accelerator.distributed_type in GRAPHABLE
         self.graphed: GraphedSteps | None = None
-        if self.graphs or (self.args.bf16 and self.args.device.type == "cpu" and hasattr(self.model, "ehrbert")):
-            self.data_collator = FixedShapes(self.data_collator)
+        if self.graphs or (args.bf16 and args.device.type == "cpu" and self.model.is_transformer):
+            self.data_collator = FixedShapes(self.data_collator, self.objective)
+
+    def _stop_early(self, patience: int) -> None:
+        args = self.args
+        args.load_best_model_at_end = args.restore_callback_states_from_checkpoint = True
+        if args.metric_for_best_model is None:
+            args.metric_for_best_model, args.greater_is_better = "loss", False
+        if args.save_strategy == "no":
+            args.save_strategy = SaveStrategy.BEST
+        self.add_callback(EarlyStoppingCallback(patience))
+        self.add_callback(SaveAtEvaluation())
+
+    def _objective_metrics(self, found: EvalPrediction) -> dict[str, float]:
+        return self.objective.metrics(torch.as_tensor(found.predictions), torch.as_tensor(found.label_ids))
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = resume_from_checkpoint
+        """As in `Trainer`, like `args` and `kwargs`. Without `resume_from_checkpoint`, it goes on from a snapshot."""
+        checkpoint, output_dir = resume_from_checkpoint, self.args.output_dir
         if checkpoint is True:
-            checkpoint = get_last_checkpoint(self.args.output_dir) or True  # the stock error says that there is none
+            checkpoint = get_last_checkpoint(output_dir) or True  # the stock error says that there is none
         elif not checkpoint and self.snapshots and (newest := self.snapshots.newest()):
             log.info("Going on from step %s", newest.name.rpartition("-")[2])
             checkpoint = str(newest)
-        if self.keep_best and not isinstance(checkpoint, bool | None):
-            self.keep_best.restore(Path(checkpoint))
+        if checkpoint and self.accelerator.distributed_type == DistributedType.MULTI_CPU:
+            _read_cpu_0_as_cpu()
         try:
-            return super().train(checkpoint, *args, **kwargs)
+            with quiet_bars() if self.snapshots else nullcontext():
+                self.args.output_dir = str(self.snapshots.folder) if self.snapshots else output_dir
+                output = super().train(checkpoint, *args, **kwargs)
         finally:
-            self.graphed = None
+            self.graphed, self.args.output_dir = None, output_dir
+        if self.snapshots and not self.snapshots.timed:
+            self.accelerator.wait_for_everyone()
+            shutil.rmtree(self.snapshots.folder, ignore_errors=True)
+        return output
 
-    def training_step(self, model: Any, inputs: dict[str, Any], num_items_in_batch: Any = None) -> torch.Tensor:
+    def get_train_dataloader(self) -> DataLoader:
+        """Groups by length more quickly than the stock sampler, which also runs from long records to short ones."""
+        dataset, args = self.train_dataset, self.args
+        if not self.groups_by_length or args.auto_find_batch_size or (lengths := self._lengths()) is None:
+            return super().get_train_dataloader()
+        step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
+        loader = DataLoader(
+            dataset,
+            args.train_batch_size,
+            sampler=LengthSampler(lengths, step, args.seed, epoch=lambda: int(self.state.epoch or 0)),
+            collate_fn=self.data_collator,
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            drop_last=args.dataloader_drop_last,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            persistent_workers=args.dataloader_persistent_workers,
+        )
+        return self.accelerator.prepare(loader)
+
+    def _lengths(self) -> np.ndarray | None:
+        dataset, column = self.train_dataset, self.args.length_column_name
+        if isinstance(dataset, WindowData):
+            return dataset.lengths
+        if isinstance(dataset, Sized) and column in getattr(dataset, "column_names", ()):
+            return self.train_dataset.select_columns(column).with_format("numpy")[:][column]
+        return None
+
+    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
+        """The next `num_batches` of `epoch_iterator`, and on `device` the objective's count of their labels."""
+        batches = list(islice(epoch_iterator, num_batches))
+        if not batches:
+            return batches, None
+        count = torch.stack([self.objective.count(_labels_of(batch)) for batch in batches]).sum(0)
+        return batches, self.accelerator.reduce(count.to(device), "sum")
+
+    def prediction_step(self, model: nn.Module, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+        """As in `Trainer`, with its `args` and `kwargs`, but `model` counts the labels of `inputs` by itself."""
+        self.model_accepts_loss_kwargs = False
+        try:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        finally:
+            self.model_accepts_loss_kwargs = True
+
+    def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
+        """Add the gradient of `inputs` to `model`, as their share of a step with `num_items_in_batch` labels."""
+        if self.graphs and self.graphed is None:  # a graph's step cannot compute a layer again
+            self.graphs = not any(getattr(part, "gradient_checkpointing", False) for part in self.model.modules())
         if self.graphs:
             return self._graphed_step(inputs, num_items_in_batch)
-        if self.args.device.type != "cpu" or not hasattr(self.model, "ehrbert") or num_items_in_batch is None:
+        if self.args.device.type != "cpu" or not self.model.is_transformer or num_items_in_batch is None:
             return super().training_step(model, inputs, num_items_in_batch)
-        *parts, last = split_by_length(dict(inputs), self.model.config)
+        *parts, last = split_by_length(dict(inputs), self.model.config, self.objective)
         loss = 0  # each part's is its share of the step's, so they add up
         for part in parts:
             with self.accelerator.no_sync(model):
                 loss += super().training_step(model, part, num_items_in_batch)
         return loss + super().training_step(model, last, num_items_in_batch)
 
-    def _graphed_step(self, inputs: dict[str, Any], num_items_in_batch: Any) -> torch.Tensor:
+    def _graphed_step(self, inputs: Batch, num_items_in_batch: Tensor) -> Tensor:
         if self.graphed is None:
             examples = (self.state.max_steps - self.state.global_step) * self.args.train_batch_size
             is_long = examples * self.args.gradient_accumulation_steps >= MIN_EXAMPLES_TO_COMPILE
@@ -107,84 +189,44 @@ class EHRBertTrainer(Trainer):
             self.graphed = GraphedSteps(self.model, compiled=compiled)
         if not self.model.training:
             self.model.train()
-        loss = self.graphed(self._prepare_inputs(inputs) | {"num_items_in_batch": num_items_in_batch})
+        loss = self.graphed(send_to_device(dict(inputs), self.args.device) | {"num_items_in_batch": num_items_in_batch})
         if self.args.world_size > 1 and self.accelerator.sync_gradients:
             torch.distributed.all_reduce(self.graphed.total)
         return loss * self.args.world_size  # the log takes the mean over ranks, of parts that add up
 
-    def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
-        """Count labels for each target over the whole step; the stock count is one number, and counts NaN."""
-        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches and batches[0]["labels"].is_floating_point():
-            count = torch.stack([(~batch["labels"].isnan()).sum(0) for batch in batches]).sum(0).to(device)
-            count = self.accelerator.reduce(count, "sum")
-            if self.args.n_gpu > 1:  # DataParallel splits the first dimension between the devices
-                count = count.expand(self.args.n_gpu, -1)
-        return batches, count
-
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        """The stock sampler reads lengths one Python call at a time, and runs from long records to short ones."""
-        dataset = self.train_dataset if train_dataset is None else train_dataset
-        if self.args.train_sampling_strategy != "group_by_length" or "length" not in getattr(
-            dataset, "column_names", ()
-        ):
-            return super()._get_train_sampler(train_dataset)
-        step = self.args.train_batch_size * self.args.gradient_accumulation_steps * self.args.world_size
-        lengths = dataset.with_format("numpy")[:]["length"]
-        return LengthSampler(lengths, step, self.args.seed, epoch=lambda: int(self.state.epoch or 0))
-
-    def _get_eval_sampler(self, eval_dataset: Any) -> SequentialSampler:
-        """Grouping by length would reorder `predict()`, and give people each other's forecasts."""
-        return SequentialSampler(eval_dataset)
-
-    def _get_output_dir(self, trial: Any) -> str:
-        return str(self.snapshots.folder) if self.snapshots else super()._get_output_dir(trial)
-
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        super()._save_checkpoint(model, trial)
-        checkpoint = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
-        if self.keep_best and self.args.should_save:
-            self.keep_best.save(checkpoint)
-        if self.snapshots:
-            self.accelerator.wait_for_everyone()  # each rank writes the state of its own random numbers
-            if self.is_world_process_zero():
-                self.snapshots.seal(checkpoint)
-
-    def _issue_warnings_after_load(self, load_result: Any) -> None:
-        """A checkpoint stores tied weights once, and may hold another class's head. Nothing else may be missing."""
-        if missing := set(load_result.missing_keys) - {f"{MLM_HEAD}decoder.weight"}:
-            raise EHRBertError(f"the checkpoint to resume from lacks the weights {min(missing)}")
-
-    def init_hf_repo(self, *args: Any, **kwargs: Any) -> None:
-        """Open the repository before training, so that a missing token or a public repository shows at once."""
+    def init_hf_repo(self, token: str | None = None) -> None:
+        """Open the repository before training, so that a missing `token` or a public repository shows at once."""
         if self.is_world_process_zero():
             name = self.args.hub_model_id or Path(self.args.output_dir).absolute().name
             private = self.args.hub_private_repo is not False
-            self.hub_model_id = open_repository(HfApi(token=self.args.hub_token), name, private=private)
+            self.hub_model_id = open_repository(HfApi(token=token or self.args.hub_token), name, private=private)
         self.push_in_progress = None
 
-    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
-        """Only a finished model is pushed."""
+    def push_to_hub(self, commit_message: str | None = None, **kwargs: Any) -> CommitInfo | None:
+        """The checkpoint alone, and privately unless `hub_private_repo=False`. The stock one uploads `output_dir`.
 
-    def push_to_hub(self, commit_message: str | None = None, **kwargs: Any) -> Any:
-        """The checkpoint alone, and privately unless `hub_private_repo=False`. The stock one uploads `output_dir`."""
+        Args:
+            commit_message: Of the one commit.
+            kwargs: `revision` names a branch. The stock method's others are ignored.
+        """
         self.init_hf_repo()
         if not self.is_world_process_zero():
             return None
         self.model.processor = self.processing_class or self.model.processor
         return self.model.push_to_hub(
             self.hub_model_id,
-            private=self.args.hub_private_repo,
+            private=self.args.hub_private_repo is not False,
             token=self.args.hub_token,
             revision=kwargs.get("revision") or self.args.hub_revision,
             commit_message=commit_message,
         )
 
-    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
-        """Not counted: the stock estimate walks every parameter at every step."""
+    def floating_point_ops(self, inputs: Batch) -> int:
+        """0 for any `inputs`: the stock estimate walks every parameter at every step."""
         return 0
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        """As in `Trainer`, with its `args` and `kwargs`, but it stops once the loss in `logs` is not finite."""
         if not math.isfinite(logs.get("loss", logs.get("train_loss", 0))):
             raise EHRBertError(
                 f"the training loss stopped being finite by step {self.state.global_step}; lower the learning rate"
@@ -192,6 +234,24 @@ class EHRBertTrainer(Trainer):
         super().log(logs, *args, **kwargs)
 
 
-def regression_metrics(prediction: EvalPrediction) -> dict[str, float]:
-    """Equation 2 over all gathered forecasts. It replaces `eval_loss`, which would be a mean over uneven batches."""
-    return {"loss": float(masked_mse(torch.as_tensor(prediction.predictions), torch.as_tensor(prediction.label_ids)))}
+def _labels_of(batch: Batch) -> Tensor:
+    if "labels" not in batch:
+        raise EHRBertError("the training data has no column `labels`; to pre-train, give the collator mlm=True")
+    return batch["labels"]
+
+
+def _on_one_gpu(args: TrainingArguments) -> TrainingArguments:
+    """A copy. With several GPUs and no launcher, `Trainer` would use `DataParallel`, whose threads lose bf16."""
+    args = copy.copy(args)
+    if args.n_gpu > 1:
+        log.info(
+            "Training on one of %d GPUs. To use them all, start an example script with `accelerate launch`.", args.n_gpu
+        )
+        args._n_gpu = 1  # as `Trainer` does for a model that spreads itself over the devices
+    return args
+
+
+@cache
+def _read_cpu_0_as_cpu() -> None:
+    """On several CPU ranks, the oldest supported libraries resume onto "cpu:0", which `torch.load` does not know."""
+    torch.serialization.register_package(19, lambda _: None, lambda data, place: data if place == "cpu:0" else None)

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,15 +10,14 @@ import numpy as np
 import torch
 
 from ehrbert.errors import EHRBertError
+from ehrbert.features.gaussian_process import GaussianProcess
+from ehrbert.fitting.vocabulary import MIN_PEOPLE, build_tokenizer
+from ehrbert.model.base import EHRBertPreTrainedModel
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
-from ehrbert.model.forecasting_ehrbert import entries_of
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
-from ehrbert.model.records_ehrbert import DEMOGRAPHICS
-from ehrbert.model.summaries_ehrbert import CODES, SERIES
 from ehrbert.study import Study
-from ehrbert.training.linear import FILTER_COLUMNS
-from ehrbert.training.presets import PRESETS, Recipe
-from ehrbert.training.vocabulary import MIN_PEOPLE, build_tokenizer
+from ehrbert.timeline.records import DEMOGRAPHICS
+from ehrbert.training.presets import PRESETS, Recipe, preset_of
 
 CATEGORY_SIZES = {"sex": "num_sexes", "race": "num_races", "ethnicity": "num_ethnicities"}
 # The settings of a config that follow from the data, and that `Task.config` fills in.
@@ -29,25 +29,46 @@ FROM_DATA = {
     *CATEGORY_SIZES.values(),
     "fitted_on",
     "fitted_people",
+    "spare_tokens",
+}
+# What the places along each axis of a weight stand for, where that follows from the data. None: they stay in place.
+AXES: dict[str, tuple[str | None, ...]] = {
+    "ehrbert.embeddings.code_embeddings.weight": ("tokens", None),
+    "ehrbert.embeddings.value_embeddings.weight": ("tokens", None),
+    **{f"ehrbert.embeddings.{name}_embeddings.weight": (name, None) for name in DEMOGRAPHICS},
+    "mlm_decoder.bias": ("tokens",),
+}
+HEAD_AXES: dict[str, dict[str, tuple[str | None, ...]]] = {
+    "linear": {"head.weight": ("targets", None), "head.bias": ("targets",)},
+    "mtr": {
+        f"head.{layer}.{part}": ("targets", None, None)
+        for layer in ("specific.0", "specific.1", "output")
+        for part in ("weight", "bias")
+    },
+    "correction": {  # its linear forecast and its curves are always fitted anew
+        "head.from_summaries.weight": (None, "summaries"),
+        "head.output.weight": (None, None, "targets"),
+        "head.output.bias": (None, None, "targets"),
+    },
 }
 
 
 @dataclass
-class Start:
-    """A pre-trained or a fine-tuned model, as `load_checkpoint` gives it."""
+class StartingModel:
+    """A pre-trained or a fine-tuned model, as `open_checkpoint` gives it."""
 
-    model: Any
+    model: EHRBertPreTrainedModel
     processor: EHRBertProcessor
 
     @property
     def preset(self) -> str:
-        return "forecast" if self.model.config.num_summaries else "paper"
+        return preset_of(self.model.config.head)
 
     def recipe(self, preset: str | None) -> Recipe:
         """Its preset's training, with its own shape and inputs."""
         if preset not in (None, self.preset):
             raise EHRBertError(f"{self.model.name_or_path}: is of the preset {self.preset}, and cannot become {preset}")
-        own = EHRBertConfig.__annotations__.keys() - FROM_DATA - {"format_version"}
+        own = EHRBertConfig.__annotations__.keys() - FROM_DATA - {"format_version", "label_mean", "label_std"}
         return replace(
             PRESETS[self.preset],
             config={name: getattr(self.model.config, name) for name in own},
@@ -61,7 +82,7 @@ class Start:
         Whatever both know keeps its old scale and deciles, so that the old weights go on meaning the same.
         """
         old = self.processor
-        targets = dict(zip(_target_keys(old), old.targets, strict=True))
+        targets = dict(zip(old.summary_columns.targets, old.targets, strict=True))
         measurements = {(entry["code"], entry["unit"]): entry for entry in old.measurements}
         merged = []
         for entry in fresh.measurements:
@@ -83,7 +104,9 @@ class Start:
             return EHRBertProcessor(
                 build_tokenizer(measurements, codes),
                 catalogue=fresh.catalogue,
-                targets=[targets.get(key, new) for key, new in zip(_target_keys(fresh), fresh.targets, strict=True)],
+                targets=[
+                    targets.get(key, new) for key, new in zip(fresh.summary_columns.targets, fresh.targets, strict=True)
+                ],
                 measurements=measurements,
                 codes=codes,
                 categories={
@@ -107,87 +130,50 @@ class Start:
         common = {"measurements": len(fresh.measurements), "codes": int(np.count_nonzero(holders))}
         return build(merged, kept, None if old.summaries is None else common)
 
-    def filter_for(self, processor: EHRBertProcessor) -> dict[str, torch.Tensor]:
-        """The old filter's parameters for the new targets. They are NaN for a target that it did not have."""
-        new, old = _matches(_target_keys(processor), _target_keys(self.processor))
-        size, carried = len(processor.targets), {}
-        for name, values in (self.processor.filter or {}).items() if len(new) else ():
-            values = torch.tensor(values)
-            if name == "log_years":
-                carried[name] = values
-            elif name == "loadings":  # any square root of the shared targets' covariance will do
-                spectrum, axes = torch.linalg.eigh(values[:, old] @ values[:, old].mT)
-                carried[name] = torch.full((len(values), size, size), torch.nan)
-                carried[name][:, new[:, None], new] = axes * spectrum.clamp(min=0).sqrt()[:, None] @ axes.mT
-            else:
-                carried[name] = torch.full((size, *values.shape[1:]), torch.nan).index_copy(0, new, values[old])
-        return carried
+    def process_for(self, processor: EHRBertProcessor) -> GaussianProcess | None:
+        """The old Gaussian process, for the new targets; None if they share none."""
+        new, old = _matches(processor.summary_columns.targets, self.processor.summary_columns.targets)
+        process = self.processor.gaussian_process
+        return process.for_targets(len(processor.targets), new, old) if process and len(new) else None
 
     @torch.no_grad()
-    def carry_into(self, model: Any, processor: EHRBertProcessor) -> None:
+    def carry_into(self, model: EHRBertPreTrainedModel, processor: EHRBertProcessor) -> None:
         """Copy the weights that are to be trained, matching tokens, categories, targets and summaries by name."""
-        stored = self.model.all_weights()
-        old_names, new_names = axis_names(self.processor, self.model.config), axis_names(processor, model.config)
-        axes = _axes(model)
-        for name, weight in model.named_parameters():
+        stored, weights = self.model.all_weights(), dict(model.named_parameters())
+        old_names, new_names = axis_names(self.processor), axis_names(processor)
+        axes = AXES | HEAD_AXES[model.config.head]
+        for name, weight in weights.items():
             if name not in stored or not weight.requires_grad:
                 continue
+            meanings = axes.get(name, (None,) * weight.ndim)
             pairs = [
                 _matches(new_names[axis], old_names[axis]) if axis else (torch.arange(size), torch.arange(old_size))
-                for axis, size, old_size in zip(axes[name], weight.shape, stored[name].shape, strict=True)
+                for axis, size, old_size in zip(meanings, weight.shape, stored[name].shape, strict=True)
             ]
-            if all(len(new) == len(old) for new, old in pairs):
-                here, there = (torch.meshgrid(*side, indexing="ij") for side in zip(*pairs, strict=True))
-                weight[here] = stored[name].cpu()[there].to(weight)
-        if "mlm_decoder.bias" in stored and not hasattr(model, "mlm_decoder"):
-            bias = stored["mlm_decoder.bias"].cpu()
-            new, old = _matches(new_names["vocab_size"], old_names["vocab_size"])
-            wider = bias.min().repeat(model.config.vocab_size).index_copy(0, new, bias[old])
+            if any(len(new) != len(old) for new, old in pairs):
+                raise EHRBertError(
+                    f"{self.model.name_or_path}: its weight {name} has another shape than these settings"
+                )
+            here, there = (torch.meshgrid(*side, indexing="ij") for side in zip(*pairs, strict=True))
+            weight[here] = stored[name].cpu()[there].to(weight)
+        if (bias := stored.get("mlm_decoder.bias")) is not None and "mlm_decoder.bias" not in weights:
+            new, old = _matches(new_names["tokens"], old_names["tokens"])
+            wider = bias.cpu().min().repeat(model.config.vocab_size).index_copy(0, new, bias.cpu()[old])
             model.keep_mlm_head(stored | {"mlm_decoder.bias": wider})
 
 
-def axis_names(processor: EHRBertProcessor, config: EHRBertConfig) -> dict[str, list[Any]]:
-    """For each size in a config that follows from the data, what the places along it stand for."""
-    vocabulary, targets = processor.tokenizer.get_vocab(), _target_keys(processor)
-    columns: list[Any] = []
-    if processor.summaries is not None:
-        measurements = processor.measurements[: processor.summaries["measurements"]]
-        codes = processor.codes[: processor.summaries["codes"]]
-        columns += [("filter", part, target) for part in range(FILTER_COLUMNS) for target in targets]
-        columns += [("series", entry["code"], entry["unit"], part) for entry in measurements for part in SERIES]
-        columns += [("code", entry["token"], part) for entry in codes for part in CODES]
-        categories = [(name, value) for name in DEMOGRAPHICS for value in processor.categories[name]]
-        columns += [("person", number) for number in range(config.num_summaries - len(columns) - len(categories))]
-        columns += categories
-    return {
-        "vocab_size": sorted(vocabulary, key=vocabulary.get),
-        "targets": targets,
-        "num_summaries": columns,
-    } | {size: [None, *processor.categories[name]] for name, size in CATEGORY_SIZES.items()}
-
-
-def _axes(model: Any) -> dict[str, list[str | None]]:
-    """The setting that sizes each axis of each weight, found by growing each one by a different amount."""
-    config, by_growth = copy.deepcopy(model.config), {1: "targets"}
-    config.targets = [*config.targets, ""]
-    # Large amounts, so that an axis that is a multiple of the targets is not taken for one of these.
-    for growth, name in enumerate(["vocab_size", "num_summaries", *CATEGORY_SIZES.values()], 100_001):
-        setattr(config, name, getattr(config, name) + growth)
-        by_growth[growth] = name
-    with torch.device("meta"):
-        grown = type(model)(config).state_dict()
-    return {
-        name: [by_growth.get(larger - size) for larger, size in zip(grown[name].shape, weight.shape, strict=True)]
-        for name, weight in model.named_parameters()
+def axis_names(processor: EHRBertProcessor) -> dict[str, Sequence[Any]]:
+    """For each kind of axis in `AXES`, what the places along it stand for."""
+    vocabulary, columns = processor.tokenizer.get_vocab(), processor.summary_columns
+    categories: dict[str, Sequence[Any]] = {name: [None, *processor.categories[name]] for name in DEMOGRAPHICS}
+    return categories | {
+        "tokens": sorted(vocabulary, key=vocabulary.get),
+        "targets": columns.targets,
+        "summaries": columns.names,
     }
 
 
-def _target_keys(processor: EHRBertProcessor) -> list[tuple[str, str]]:
-    """A target is the same only in the same unit, whatever a catalogue calls it."""
-    return [(entry["code"], entry["unit"]) for entry in entries_of(processor)]
-
-
-def _matches(new: list[Any], old: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
+def _matches(new: Sequence[Any], old: Sequence[Any]) -> tuple[torch.Tensor, torch.Tensor]:
     """The places, in each list, of the names that both hold."""
     place = {name: number for number, name in enumerate(old)}
     pairs = [(number, place[name]) for number, name in enumerate(new) if name in place]

@@ -48,26 +48,16 @@ def collate(people, extra_padding=0):
     return {"input_ids": input_ids, "visit_ids": visit_ids, "code_mask": code_mask, "years": years, "static": static}
 
 
-def torch_gru(twin, which, inputs):
-    weights = {
-        "weight_ih_l0": twin.input_weight[which].T,
-        "weight_hh_l0": twin.state_weight[which].T,
-        "bias_ih_l0": twin.input_bias[which, 0],
-        "bias_hh_l0": twin.state_bias[which, 0],
-    }
-    return torch.func.functional_call(nn.GRU(inputs.shape[1], twin.hidden_size), weights, inputs)[0]
-
-
 def plain_retain(model, multi_hot, gaps):
     visits = multi_hot @ model.embedding.weight
-    alpha = model.alpha(torch_gru(model.grus, 0, visits.flip(0)).flip(0)).softmax(0)
-    beta = model.beta(torch_gru(model.grus, 1, visits.flip(0)).flip(0)).tanh()
+    alpha = model.alpha(model.alpha_gru(visits.flip(0))[0].flip(0)).softmax(0)
+    beta = model.beta(model.beta_gru(visits.flip(0))[0].flip(0)).tanh()
     return (alpha * beta * visits).sum(0)
 
 
 def plain_dipole(model, multi_hot, gaps):
     visits = (multi_hot @ model.embedding.weight + model.visit_bias).relu()
-    states = torch.cat([torch_gru(model.grus, 0, visits), torch_gru(model.grus, 1, visits.flip(0)).flip(0)], 1)
+    states = model.gru(visits)[0]
     alpha = model.score((model.query(states[-1]) + model.key(states[:-1])).tanh()).softmax(0)
     return model.combine(torch.cat([(alpha * states[:-1]).sum(0), states[-1]])).tanh()
 

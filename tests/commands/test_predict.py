@@ -14,7 +14,7 @@ from transformers import pipeline
 import ehrbert
 from ehrbert import EHRBertError
 from ehrbert.checkpoint import load_checkpoint
-from ehrbert.model.forecasting_ehrbert import point_forecasts
+from ehrbert.forecast.forecasts import point_forecasts
 from ehrbert.readers import read
 from tests.records import cohort_table
 

@@ -16,9 +16,9 @@ from ehrbert.cohort.design import Design
 from ehrbert.cohort.splits import assign_splits
 from ehrbert.readers import read
 from ehrbert.study import open_study
-from ehrbert.training.collators import LengthSampler
-from ehrbert.training.fitting import fit
 from ehrbert.training.presets import FORECAST, PAPER, adjust
+from ehrbert.training.sampler import LengthSampler
+from ehrbert.training.stages import fit
 from ehrbert.training.task import build_task
 from tests.records import cohort_table
 

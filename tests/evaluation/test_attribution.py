@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehrbert.evaluation.attribution import LATEST, shapley_values, split_history
-from ehrbert.model.tokens_ehrbert import Readings
+from ehrbert.features.tokens import Readings
 
 
 def by_definition(play, parts):

@@ -11,8 +11,8 @@ from torch.nn import functional as F
 
 from benchmarks.peer import StockEncoder
 from ehrbert import EHRBertConfig, EHRBertForMaskedLM, EHRBertForMultiTargetRegression
-from ehrbert.model import inference_ehrbert
-from ehrbert.model.kernels_ehrbert import attention, linear
+from ehrbert.forecast import inference
+from ehrbert.model.kernels import attention, linear
 from ehrbert.training import shapes
 from ehrbert.training.graphs import GraphedSteps
 from ehrbert.training.shapes import FixedShapes, bucket, split_by_length
@@ -85,13 +85,13 @@ def test_attention_with_dropout_is_sdpa_on_average():
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_batch_companions_do_not_move_a_forecast(bf16, monkeypatch):
-    monkeypatch.setattr(inference_ehrbert, "has_bf16", lambda *_: bf16)
+    monkeypatch.setattr(inference, "has_bf16", lambda *_: bf16)
     task = task_of(cohort_table(200).sample(frac=0.7, random_state=0), PAPER)
     config = task.config(None)
     config.head, config.num_hidden_layers = "linear", 2
     model, rows = EHRBertForMultiTargetRegression(config), np.arange(40)[::-1]
-    together = inference_ehrbert.run_model(model, task.encoded, rows)
-    alone = np.concatenate([inference_ehrbert.run_model(model, task.encoded, row) for row in rows[:, None]])
+    together = inference.run_model(model, task.encoded, rows)
+    alone = np.concatenate([inference.run_model(model, task.encoded, row) for row in rows[:, None]])
     exact = model(**task.encoded.batch(rows)).logits.detach().numpy()
     assert np.abs(together - alone).max() < 0.01 * together.std(0).min()
     assert np.abs(together - exact).max() < (0.05 if bf16 else 1e-4) * together.std(0).min()
@@ -107,7 +107,7 @@ def test_there_are_few_shapes_and_little_padding():
 @pytest.mark.parametrize("kind", ["mlm", "mtr"])
 def test_fixed_shapes_change_no_gradient(kind):
     model, batch = problem(kind)
-    padded = FixedShapes(lambda _: batch)(None)
+    padded = FixedShapes(lambda _: batch, model.objective)(None)
     assert padded["input_ids"].shape == (16, 48)
     torch.testing.assert_close(loss_and_gradient(model, padded), loss_and_gradient(model, batch))
 
@@ -117,7 +117,7 @@ def test_parts_without_padding_add_up_to_the_padded_batch(kind, monkeypatch):
     monkeypatch.setattr(shapes, "PART_CELLS", 30_000)
     model, batch = problem(kind)
     count = {"num_items_in_batch": (batch["labels"] != -100).sum(None if kind == "mlm" else 0)}
-    parts = list(split_by_length(batch, model.config))
+    parts = list(split_by_length(batch, model.config, model.objective))
     assert sum(part["input_ids"].numel() for part in parts) < 0.7 * batch["input_ids"].numel()
     totals = tuple(map(sum, zip(*(loss_and_gradient(model, part | count) for part in parts), strict=True)))
     torch.testing.assert_close(totals, loss_and_gradient(model, batch))

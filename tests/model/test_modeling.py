@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ehrbert import EHRBertConfig, EHRBertForMultiTargetRegression, EHRBertModel
-from ehrbert.model.filter_ehrbert import Filter, pool
-from ehrbert.model.layers_ehrbert import Dropout, masked_mse
+from ehrbert.features.gaussian_process import GaussianProcess, pool
+from ehrbert.model.layers import Dropout
+from ehrbert.model.objectives import masked_mse
 
 SMALL = {"vocab_size": 30, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
 SMALL |= {"targets": ["a", "b"], "initializer_range": 0.3}
@@ -86,10 +87,10 @@ def test_dropout_keeps_the_mean_and_follows_torchs_seed():
     assert [(first == 0).float().mean().item(), first.mean().item()] == pytest.approx([0.2, 1], abs=0.005)
 
 
-def test_the_filter_shrinks_as_the_textbook_says_and_borrows_from_a_correlated_target():
+def test_the_gaussian_process_shrinks_as_the_textbook_says_and_borrows_from_a_correlated_target():
     # One lasting part with variance 1 and correlation 0.6, and noise of variance 1: one reading counts for half.
     loadings = torch.tensor([[[1.0, 0.0], [0.6, 0.8]]])
-    process = Filter(loadings, torch.tensor([20.0]), torch.zeros(2), torch.zeros(2), torch.zeros(2, 7))
+    process = GaussianProcess(loadings, torch.tensor([20.0]), torch.zeros(2), torch.zeros(2), torch.zeros(2, 7))
     cells = pool(np.array([0]), np.array([0]), np.array([1.0]), np.array([2.0]), (2, 2))
     mean, variance, _ = process.forecast(cells, torch.zeros(2, 3), torch.ones(2))
     np.testing.assert_allclose(mean, [[1, 0.6], [0, 0]], atol=1e-3)

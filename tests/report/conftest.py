@@ -7,7 +7,7 @@ import pytest
 
 from ehrbert.cohort.design import Design
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.model.forecasting_ehrbert import Forecasts, thresholds_of
+from ehrbert.forecast.forecasts import Forecasts, thresholds_of
 from ehrbert.readers import read
 from ehrbert.study import open_study
 

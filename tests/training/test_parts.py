@@ -8,12 +8,11 @@ import pytest
 import torch
 
 from ehrbert.cohort.design import Design
-from ehrbert.model import processing_ehrbert, records_ehrbert
-from ehrbert.model.filter_ehrbert import JITTER, NUM_MEAN_TERMS, Cells, Filter
+from ehrbert.features.gaussian_process import JITTER, NUM_MEAN_TERMS, Cells, GaussianProcess
+from ehrbert.fitting import gaussian_process
+from ehrbert.fitting.ridge import PENALTIES, solve_penalised
 from ehrbert.readers import read
 from ehrbert.study import open_study
-from ehrbert.training import filtering
-from ehrbert.training.linear import PENALTIES, solve_penalised
 from ehrbert.training.presets import FORECAST, PAPER
 from ehrbert.training.task import build_task
 
@@ -24,8 +23,8 @@ def data(export):
 
 
 @pytest.fixture(autouse=True)
-def short_filter_fit(monkeypatch):
-    monkeypatch.setattr(filtering, "STEPS", 3)
+def short_fit(monkeypatch):
+    monkeypatch.setattr(gaussian_process, "STEPS", 3)
 
 
 def everything(task):
@@ -40,7 +39,7 @@ def everything(task):
 def test_a_task_is_the_same_in_many_parts_as_in_one(data, monkeypatch, recipe, design):
     found = []
     for size in (10**9, 9_000):
-        monkeypatch.setattr(records_ehrbert, "PART_SIZE", size)
+        monkeypatch.setattr("ehrbert.timeline.records.PART_SIZE", size)
         study = open_study(data, design)
         found.append((study, build_task(study, study.split, recipe, 0)))
     (whole, one), (study, many) = found
@@ -58,10 +57,10 @@ def test_windows_in_any_order_are_encoded_as_from_the_whole_records(data, monkey
     processor, windows = task.processor, task.windows[np.random.default_rng(0).permutation(len(task.windows))[:900]]
     rows = np.arange(len(windows))
     plain = processor.encode_readings(records, windows, processor.concepts.read(records)).batch(rows)
-    monkeypatch.setattr(records_ehrbert, "PART_SIZE", 9_000)
+    monkeypatch.setattr("ehrbert.timeline.records.PART_SIZE", 9_000)
     torch.testing.assert_close(processor.encode(records, windows).batch(rows), plain, atol=1e-4, rtol=0)
 
-    monkeypatch.setattr(processing_ehrbert, "MOST_EXACT_WINDOWS", 100)
+    monkeypatch.setattr("ehrbert.features.encoded.MOST_EXACT_WINDOWS", 100)
     halved = processor.encode(records, windows)
     assert halved.columns["summaries"].itemsize == 2
     torch.testing.assert_close(halved.batch(rows), plain, atol=1e-4, rtol=1e-3)
@@ -69,14 +68,19 @@ def test_windows_in_any_order_are_encoded_as_from_the_whole_records(data, monkey
 
 @pytest.fixture
 def process():
-    """A filter of three targets, five windows' histories and labels with gaps in both, and their covariates."""
+    """A process of three targets, five windows' histories and labels with gaps in both, and their covariates."""
     torch.manual_seed(0)
     shapes = [(3, 3, 3), (3,), (3,), (3,), (3, NUM_MEAN_TERMS)]
     count = torch.randint(1, 4, (5, 8)) * (torch.arange(8) < torch.tensor([8, 0, 3, 1, 6])[:, None])
     history = Cells(torch.randint(3, (5, 8)), -10 * torch.rand(5, 8), torch.randn(5, 8), count.float())
     labelled = (torch.rand(5, 3) < 0.7).float()
     future = Cells(torch.arange(3).expand(5, -1), torch.full((5, 3), 3.7), torch.randn(5, 3), labelled)
-    return Filter(*((torch.randn(shape) / 2).requires_grad_() for shape in shapes)), history, future, torch.randn(5, 3)
+    return (
+        GaussianProcess(*((torch.randn(shape) / 2).requires_grad_() for shape in shapes)),
+        history,
+        future,
+        torch.randn(5, 3),
+    )
 
 
 def joint_normal(process, history, future, person, window):
@@ -95,7 +99,7 @@ def joint_normal(process, history, future, person, window):
 
 
 @torch.no_grad()
-def test_the_filter_forecasts_the_conditional_normal(process):
+def test_the_gaussian_process_forecasts_the_conditional_normal(process):
     mean, variance, _ = process[0].forecast(process[1], process[3], torch.full((5,), 3.7))
     for window in range(5):
         usual, covariance, value = joint_normal(*process, window)
@@ -105,14 +109,14 @@ def test_the_filter_forecasts_the_conditional_normal(process):
         assert variance[window] == pytest.approx(left.numpy(), abs=1e-4)
 
 
-def test_the_filter_is_fitted_along_the_gradient_of_its_likelihood(process):
+def test_the_gaussian_process_is_fitted_along_the_gradient_of_its_likelihood(process):
     surprise, parameters = 0, list(vars(process[0]).values())
     for window in range(5):
         usual, covariance, value = joint_normal(*process, window)
         seen = torch.cat([torch.ones(len(value) - 3), process[2].count[window]]) > 0
         normal = torch.distributions.MultivariateNormal(usual[seen], covariance[seen][:, seen])
         surprise -= normal.log_prob(value[seen]) / 5
-    found = torch.autograd.grad(filtering.likelihood_loss(*process), parameters)
+    found = torch.autograd.grad(gaussian_process.likelihood_loss(*process), parameters)
     torch.testing.assert_close(found, torch.autograd.grad(surprise, parameters), atol=1e-4, rtol=1e-4)
 
 

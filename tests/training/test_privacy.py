@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 import ehrbert
 from ehrbert.cohort.design import Design
+from ehrbert.fitting.vocabulary import fit_processor, measurement_scales
 from ehrbert.readers import read
 from ehrbert.study import open_study
 from ehrbert.training.presets import PAPER
-from ehrbert.training.vocabulary import fit_processor, measurement_scales
 from tests.test_formats import WHOLE
 
 PEOPLE = 200

@@ -8,12 +8,11 @@ import transformers
 
 import ehrbert
 from ehrbert import EHRBertError
-from ehrbert.checkpoint import load_checkpoint, save_checkpoint
+from ehrbert.checkpoint import open_checkpoint, save_checkpoint
 from ehrbert.cohort.design import Design
 from ehrbert.commands.train import plan_training
 from ehrbert.readers import read
 from ehrbert.study import open_study
-from ehrbert.training.transfer import axis_names
 
 
 def site(targets, codes, race, people=160):
@@ -76,18 +75,18 @@ def test_a_shared_target_keeps_its_own_part_of_the_head(task):
 @pytest.mark.parametrize("old", ["forecast"], indirect=True)
 def test_summary_columns_of_one_name_hold_the_same_numbers(task):
     cohort, tables = open_study(read(OLD), Design()).cohort, []
-    for processor, model in [(task.start.processor, task.start.model), (task.processor, task.finetuning_model())]:
+    for processor in (task.start.processor, task.processor):
         summaries = processor.encode(cohort.records, cohort.windows).columns["summaries"]
-        tables.append(dict(zip(axis_names(processor, model.config)["num_summaries"], summaries.T, strict=True)))
-    shared = [name for name in tables[0].keys() & tables[1].keys() if name[0] not in ("filter", "person")]
-    assert {name[0] for name in shared} == {"series", "code", "sex", "race"}
+        tables.append(dict(zip(processor.summary_columns.names, summaries.T, strict=True)))
+    shared = [name for name in tables[0].keys() & tables[1].keys() if name[0] not in ("process", "setting", "person")]
+    assert {name[0] for name in shared} == {"series", "codes", "sex", "race"}
     for name in shared:
         np.testing.assert_allclose(tables[0][name], tables[1][name], atol=1e-6, err_msg=str(name))
 
 
 @pytest.mark.parametrize("old", ["forecast"], indirect=True)
-def test_the_old_filter_is_the_start_of_the_new_one(task):
-    before, start = task.start.processor.filter, task.start.filter_for(task.processor)
+def test_the_old_gaussian_process_is_the_start_of_the_new_one(task):
+    before, start = task.start.processor.filter, vars(task.start.process_for(task.processor))
     variance = torch.tensor(before["loadings"])[:, 1].square().sum(-1)
     torch.testing.assert_close(start["loadings"][:, 0, 0].square(), variance)
     assert start["mean_weights"][0].tolist() == pytest.approx(before["mean_weights"][1])
@@ -112,7 +111,7 @@ def test_a_model_that_was_only_pretrained_can_be_fine_tuned_but_not_used(task, t
     model = (
         plan_training(None, "all", tmp_path / "mlm", None, 2, {}).prepare(NEW, tmp_path, tmp_path)[1].finetuning_model()
     )
-    pretrained = load_checkpoint(tmp_path / "mlm", model_class=None)[0]
+    pretrained = open_checkpoint(tmp_path / "mlm")
     torch.testing.assert_close(model.ehrbert.state_dict(), pretrained.ehrbert.cpu().state_dict())
 
 

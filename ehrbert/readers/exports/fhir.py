@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.parsing_ehrbert import Columns, Habits, as_text, identify, numbers, times
-from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, with_stays
-from ehrbert.model.spelling_ehrbert import known_unit, spell_category, word
+from ehrbert.events.parsing import Columns, Notation, as_text, identify, numbers, times
+from ehrbert.events.rows import Rows, Term, deaths, join, people_rows, readings, with_stays
+from ehrbert.events.spelling import known_unit, spell_category, word
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.fhir_json import COMPONENTS, PATIENTS, Resources
 from ehrbert.readers.files import JSON_FILE, visible_files
@@ -47,7 +47,7 @@ def from_folder(folder: Path, options: Options, workdir: Path | None = None) -> 
 def from_files(source: Path, paths: Sequence[Path], options: Options, workdir: Path | None) -> Extract:
     extract = Extract("fhir", linked=True)
 
-    def batches(habits: Habits) -> Iterator[Rows]:
+    def batches(notation: Notation) -> Iterator[Rows]:
         resources = Resources(workdir)
         with closing(resources.connection):
             resources.load(paths, options.encoding)
@@ -61,13 +61,13 @@ def from_files(source: Path, paths: Sequence[Path], options: Options, workdir: P
                 reason = "only gives a drug its code" if name == "Medication" else "type is not read"
                 extract.skipped[_label(name), reason] += counts[name]
             for batch in resources.batches(PATIENTS):
-                yield _patients(batch, habits)
+                yield _patients(batch, notation)
             for batch in resources.batches(_EVENTS):
-                yield _events(batch, habits)
+                yield _events(batch, notation)
             for batch in resources.batches(f"SELECT *, 'Observation.component' AS type FROM ({COMPONENTS})"):
-                yield _events(batch, habits)
+                yield _events(batch, notation)
 
-    extract.batches = batches(Habits(options.date_order, "."))
+    extract.batches = batches(Notation(options.date_order, "."))
     return extract
 
 
@@ -83,16 +83,16 @@ FROM resolved WHERE type IN {tuple(KINDS)}
 """
 
 
-def _patients(columns: Columns, habits: Habits) -> Rows:
+def _patients(columns: Columns, notation: Notation) -> Rows:
     subject, ids = identify(columns["id"]), as_text(columns["id"]).drop_null().unique()
     rough = pc.less(pc.binary_length(columns["time"]), 10).fill_null(False).to_numpy(zero_copy_only=False)
-    birth = times(columns["time"], "birthDate", habits, birth=True)
+    birth = times(columns["time"], "birthDate", notation, birth=True)
     sex = [columns["birth_sex"], columns["sex"], columns["gender"]]
     people = people_rows(
         "Patient", subject, birth, rough, sex=sex, race=[columns["race"]], ethnicity=[columns["ethnicity"]]
     )
     is_dead = pc.or_kleene(pc.equal(columns["is_dead"], "true"), columns["death"].is_valid()).fill_null(False)
-    death = times(columns["death"], "deceasedDateTime", habits)
+    death = times(columns["death"], "deceasedDateTime", notation)
     return join([people, deaths(subject, death, is_dead.to_numpy(zero_copy_only=False))], ids)
 
 
@@ -102,16 +102,16 @@ _FIELDS = (
 )
 
 
-def _events(columns: Columns, habits: Habits) -> Rows:
+def _events(columns: Columns, notation: Notation) -> Rows:
     found = readings(
         identify(columns["subject"]),
-        times(columns["time"], "of dates", habits),
+        times(columns["time"], "of dates", notation),
         lambda *cells: _term(dict(zip(_FIELDS, cells, strict=True))),
         [columns[name] for name in _FIELDS],
-        numbers(columns["value"], "value", habits),
+        numbers(columns["value"], "value", notation),
         identify(columns["encounter"]),
     )
-    return with_stays(found, lambda some: times(columns["until"].take(some), "period.end", habits))
+    return with_stays(found, lambda some: times(columns["until"].take(some), "period.end", notation))
 
 
 def _term(fields: dict[str, Any]) -> Term:

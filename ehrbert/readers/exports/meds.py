@@ -8,11 +8,11 @@ import pandas as pd
 import pyarrow as pa
 
 from ehrbert.errors import EHRBertError
-from ehrbert.events import CODES
-from ehrbert.model.events_ehrbert import MEDS_COLUMNS, born_at_age_zero, holds_meds_events, meds_rows
-from ehrbert.model.parsing_ehrbert import Columns, identify, times
-from ehrbert.model.rows_ehrbert import Rows, Term, category, join
-from ehrbert.model.spelling_ehrbert import squeeze, word
+from ehrbert.events.parsing import Columns, identify, times
+from ehrbert.events.rows import Rows, Term, category, join
+from ehrbert.events.schema import CODES
+from ehrbert.events.spelling import squeeze, word
+from ehrbert.events.tables import MEDS_COLUMNS, born_at_age_zero, holds_meds_events, meds_rows
 from ehrbert.prepared import Prepared
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import Table, as_columns, renamed, require, visible_files
@@ -90,17 +90,17 @@ def from_table(table: Table, label: str, options: Options, details: dict[str, di
         return [term._replace(description=known.get(term.code or "", {}).get("description")) for term in terms]
 
     extract = Extract("meds", name_terms=describe, code_details=known, tables=[label])
-    habits, from_ages = options.habits(), []
+    notation, from_ages = options.habits(), []
 
     def convert(batch: Columns) -> Rows:
         columns = renamed(batch, headers)
-        found = meds_rows(columns, label, habits, parents)
+        found = meds_rows(columns, label, notation, parents)
         if any(term.kind == "birth" for term in found.terms):
             from_ages.append(born_at_age_zero(found))
             extract.dated = not all(from_ages)
         if "race" not in columns:
             return found
-        stated = times(columns["time"], "time", habits)  # MIMIC states the race at each admission
+        stated = times(columns["time"], "time", notation)  # MIMIC states the race at each admission
         race = category("race", identify(columns["subject_id"]), columns["race"], stated=stated)
         return join([found, race], found.people)
 

@@ -108,9 +108,9 @@ def from_tables(name: str, tables: Mapping[str, Table], options: Options) -> Ext
     if "concept" not in tables:
         extract.notes.append("There is no concept table, so codes other than the targets stay as OMOP/<concept id>.")
 
-    habits = options.habits()
+    notation = options.habits()
     extract.batches = chain.from_iterable(
-        extract.scan(table, tables[table], columns, partial(LAYOUTS[table].convert, habits=habits))
+        extract.scan(table, tables[table], columns, partial(LAYOUTS[table].convert, notation=notation))
         for table, columns in wanted.items()
     )
     return extract

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ehrbert.errors import EHRBertError
-from ehrbert.model.ids_ehrbert import people_in
-from ehrbert.model.parsing_ehrbert import Columns, Habits, identify, numbers, times
-from ehrbert.model.rows_ehrbert import Rows, Term, deaths, join, people_rows, readings, rows, with_stays
-from ehrbert.model.spelling_ehrbert import spell_category, word
+from ehrbert.events.ids import people_in
+from ehrbert.events.parsing import Columns, Notation, identify, numbers, times
+from ehrbert.events.rows import Rows, Term, deaths, join, people_rows, readings, rows, with_stays
+from ehrbert.events.spelling import spell_category, word
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import Table, renamed, require
 from ehrbert.readers.folders import find_tables, note_other_tables, open_shards
@@ -44,13 +44,13 @@ def from_folder(folder: Path, options: Options, _: Path | None = None) -> Extrac
     for name, table in tables.items():
         require(table, *NEEDS[name])
     extract = Extract("synthea", linked=True, tables=list(opened), notes=note_other_tables(folder, paths))
-    habits = options.habits()
+    notation = options.habits()
 
     def scan(name: str, table: Table) -> Iterator[Rows]:
         headers = {names[0]: next(header for header in names if header in table.columns) for names in NEEDS[name]}
         headers |= {header: header for header in (*OPTIONAL, *["stop"] * (name == "encounters"))}
         convert = _patients if name == "patients" else partial(_events, name)
-        return extract.scan(name, table, headers.values(), lambda batch: convert(renamed(batch, headers), habits))
+        return extract.scan(name, table, headers.values(), lambda batch: convert(renamed(batch, headers), notation))
 
     extract.batches = chain.from_iterable(starmap(scan, tables.items()))
     return extract
@@ -60,24 +60,24 @@ def _is_header(names: list[str]) -> bool:
     return bool({"patient", "birthdate"} & set(names))
 
 
-def _patients(columns: Columns, habits: Habits) -> Rows:
+def _patients(columns: Columns, notation: Notation) -> Rows:
     subject, ids = people_in(columns["id"], "id")
-    birth = times(columns["birthdate"], "birthdate", habits, birth=True)
+    birth = times(columns["birthdate"], "birthdate", notation, birth=True)
     ethnicity = [columns["ethnicity"], columns["race"]]  # old exports list Hispanic as a race
     people = people_rows(
         "patients", subject, birth, False, sex=[columns["gender"]], race=[columns["race"]], ethnicity=ethnicity
     )
-    return join([people, deaths(subject, times(columns["deathdate"], "deathdate", habits))], ids)
+    return join([people, deaths(subject, times(columns["deathdate"], "deathdate", notation))], ids)
 
 
-def _events(table: str, columns: Columns, habits: Habits) -> Rows:
-    subject, time = people_in(columns["patient"], "patient")[0], times(columns["start"], "start or date", habits)
+def _events(table: str, columns: Columns, notation: Notation) -> Rows:
+    subject, time = people_in(columns["patient"], "patient")[0], times(columns["start"], "start or date", notation)
     if table == "encounters":
         setting, visit = [columns["encounterclass"]], identify(columns["id"])
         found = rows(
             subject, time, lambda cell: Term(table, "visit", spell_category("visit", cell)), setting, visit=visit
         )
-        return with_stays(found, lambda some: times(columns["stop"].take(some), "stop", habits))
+        return with_stays(found, lambda some: times(columns["stop"].take(some), "stop", notation))
 
     def term(code: Any, system: Any, description: Any, unit: Any) -> Term:
         code, system = word(code), word(system)
@@ -90,5 +90,5 @@ def _events(table: str, columns: Columns, habits: Habits) -> Rows:
         return Term(table, KINDS[table], code, word(unit), description=word(description))
 
     fields = [columns[name] for name in ("code", "system", "description", "units")]
-    values = numbers(columns["value"], "value", habits)
+    values = numbers(columns["value"], "value", notation)
     return readings(subject, time, term, fields, values, identify(columns["encounter"]))

@@ -1,0 +1,1 @@
+"""What a model reads of a history: tokens, summaries and a Gaussian process. Checkpoints carry this."""

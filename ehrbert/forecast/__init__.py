@@ -1,0 +1,1 @@
+"""From a model's outputs to the table of forecasts. Checkpoints carry this."""

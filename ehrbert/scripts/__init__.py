@@ -1,0 +1,1 @@
+"""What the scripts in `examples/` are written with."""

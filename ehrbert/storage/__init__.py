@@ -1,0 +1,1 @@
+"""A checkpoint's files: reading, checking, writing and uploading them. Checkpoints carry this."""

@@ -1,0 +1,133 @@
+"""Pre-train, fine-tune and calibrate one recipe on one split."""
+
+import copy
+import logging
+import shutil
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+from transformers import PrinterCallback, TrainingArguments
+
+from ehrbert.errors import EHRBertError
+from ehrbert.forecast.calibration import Calibration
+from ehrbert.forecast.forecasts import Forecasts
+from ehrbert.forecast.inference import Regressor, run_model
+from ehrbert.model.processing_ehrbert import EHRBertProcessor
+from ehrbert.output import durable_file
+from ehrbert.study import Study, fingerprint
+from ehrbert.training.arguments import stage_arguments
+from ehrbert.training.callbacks import ProgressBar
+from ehrbert.training.collator import EHRBertCollator
+from ehrbert.training.presets import Stage
+from ehrbert.training.task import Task
+from ehrbert.training.trainer import EHRBertTrainer
+from ehrbert.training.window_data import WindowData
+
+log = logging.getLogger("ehrbert")
+
+
+@dataclass
+class Fitted:
+    model: Regressor
+    processor: EHRBertProcessor
+    curves: pd.DataFrame  # stage, epoch, step, training_loss, tuning_loss
+
+
+def fit(task: Task, progress: Path, model: Regressor | None = None) -> Fitted:
+    """Train the recipe's transformer, or else `model`, and calibrate it.
+
+    `progress` must belong to this study, split, seed and starting model. Each stage goes on from what it holds.
+    Recipes that differ only in their head share one pre-training there.
+    """
+    recipe, curves, pretrained = task.recipe, [], None
+    if recipe.pretraining is not None and task.can_pretrain:
+        folder = progress / fingerprint(asdict(replace(recipe, config=recipe.config | {"head": None})))
+        pretrained = task.pretraining_model()
+        collator = EHRBertCollator(task.processor, mlm=True, seed=task.seed, only_masked=True)
+        data = _trainer_keywords(collator, *task.pretraining_data())
+        curves.append(run_stage("pre-training", pretrained, recipe.pretraining, data, task, folder))
+    model = task.finetuning_model(pretrained) if model is None else model
+    data = _trainer_keywords(EHRBertCollator(task.processor), *task.finetuning_data())
+    curves.append(
+        run_stage(
+            "fine-tuning", cast(nn.Module, model), recipe.finetuning, data, task, progress / fingerprint(asdict(recipe))
+        )
+    )
+    task.calibrate(model)
+    return Fitted(model, task.processor, pd.concat(curves, ignore_index=True))
+
+
+def _trainer_keywords(collator: EHRBertCollator, train: WindowData, tuning: WindowData) -> dict[str, Any]:
+    return {"data_collator": collator, "train_dataset": train, "eval_dataset": tuning}
+
+
+def run_stage(
+    name: str, model: nn.Module, stage: Stage, data: dict[str, Any], task: Task, folder: Path
+) -> pd.DataFrame:
+    """Train `model`, or give it the weights of this stage if they are in `folder`. Returns the loss curves."""
+    finished, examples = folder / f"{name}.pt", len(data["train_dataset"])
+    if finished.exists():
+        log.info("%s is done already", name.capitalize())
+        weights, history = torch.load(finished, "cpu", weights_only=True)
+        model.to("cuda" if torch.cuda.is_available() else "cpu").load_state_dict(weights)
+        return loss_curves(history, name)
+    log.info("%s on %s windows", name.capitalize(), f"{examples:,}")
+    keywords = stage_arguments(stage, examples=examples, width=task.config(stage).hidden_size, seed=task.seed)
+    first_weights = copy.deepcopy(model.state_dict())
+    while (history := _train(name, model, stage, data, keywords, folder / name)) is None:
+        batch_size = keywords["per_device_train_batch_size"]
+        if batch_size % 2:
+            raise EHRBertError(f"the GPU ran out of memory in {name}; free it, or hide it with CUDA_VISIBLE_DEVICES=")
+        log.warning("The GPU ran out of memory, so each batch is now taken in parts of %d", batch_size // 2)
+        keywords |= dict.fromkeys(("per_device_train_batch_size", "per_device_eval_batch_size"), batch_size // 2)
+        keywords["gradient_accumulation_steps"] = stage.batch_size // (batch_size // 2)
+        model.load_state_dict(first_weights)
+    with durable_file(finished) as file:
+        torch.save((model.state_dict(), history), file)
+    shutil.rmtree(folder / name, ignore_errors=True)
+    return loss_curves(history, name)
+
+
+def _train(
+    name: str, model: nn.Module, stage: Stage, data: dict[str, Any], keywords: dict, folder: Path
+) -> list | None:
+    """The trainer's log, or None if the GPU ran out of memory."""
+    arguments = TrainingArguments(output_dir=str(folder), disable_tqdm=True, **keywords)
+    trainer = None
+    try:
+        trainer = EHRBertTrainer(
+            model, arguments, patience=stage.patience, snapshots=folder, callbacks=[ProgressBar(name)], **data
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        return trainer.state.log_history
+    except torch.OutOfMemoryError:
+        return None
+    finally:
+        if trainer is not None:
+            trainer.accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # or it would stay in bf16
+
+
+def loss_curves(history: list[dict[str, float]], name: str) -> pd.DataFrame:
+    table = pd.DataFrame(history).reindex(columns=["epoch", "step", "loss", "eval_loss"])
+    table = table.groupby("step", as_index=False).first()
+    return table.rename(columns={"loss": "training_loss", "eval_loss": "tuning_loss"}).assign(stage=name)
+
+
+def forecast_cohort(model: Regressor, processor: EHRBertProcessor, study: Study, rows: np.ndarray) -> Forecasts:
+    """Forecasts for the cohort's `rows`, with a column for each of its targets: NaN for one that was not learnt."""
+    cohort = study.cohort
+    encoded, calibration = processor.encode(cohort.records, cohort.windows[rows]), Calibration.of(processor)
+    logits = run_model(model, encoded, np.arange(len(encoded)))
+    found = calibration.distributions(*calibration.centre_and_spread(encoded.evidence, logits))
+
+    def widen(values: Any) -> np.ndarray:
+        return pd.DataFrame(values, columns=processor.target_names).reindex(columns=cohort.target_names).to_numpy()
+
+    probabilities = {name: widen(values) for name, values in (found.probabilities or {}).items()}
+    return Forecasts(widen(found.mean), widen(found.lower), widen(found.upper), probabilities)

@@ -1,0 +1,91 @@
+"""Encoded windows as a data set: as Arrow rows for any `Trainer`, or cut straight into batches."""
+
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from ehrbert.features.encoded import EncodedWindows
+from ehrbert.features.tokens import TOKEN_INPUTS
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+
+ROWS_AT_ONCE = 2048
+
+
+@dataclass
+class WindowData:
+    """Some windows, from which `EHRBertTrainer` cuts whole batches. `benchmarks/batches.py` times that beside Arrow.
+
+    Args:
+        encoded: All windows.
+        rows: Those of this data set, in order. One may repeat.
+        labels: [all windows, ...], or None.
+    """
+
+    encoded: EncodedWindows
+    rows: np.ndarray
+    labels: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitems__(self, places: list[int]) -> dict[str, Tensor]:
+        rows = self.rows[places]
+        labels = {} if self.labels is None else {"labels": torch.from_numpy(self.labels[rows])}
+        return self.encoded.batch(rows) | labels
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.encoded.sequences.lengths[self.rows]
+
+    def arrow_batches(self) -> Iterator[pa.RecordBatch]:
+        """A row for each of `rows`: the model's inputs without padding, their `length`, and any `labels`."""
+        for start in range(0, len(self), ROWS_AT_ONCE):
+            places = list(range(start, min(start + ROWS_AT_ONCE, len(self))))
+            arrays = {name: tensor.numpy() for name, tensor in self.__getitems__(places).items()}
+            filled = arrays.pop("attention_mask") > 0
+            offsets, columns = np.append(0, np.cumsum(filled.sum(1))).astype(np.int32), {}
+            for name, array in arrays.items():
+                if name in TOKEN_INPUTS:
+                    columns[name] = pa.ListArray.from_arrays(offsets, array[filled].astype(f"{array.dtype.kind}4"))
+                else:
+                    columns[name] = array if array.ndim == 1 else as_lists(array)
+            yield pa.record_batch(columns | {"length": np.diff(offsets)})
+
+    def to_dataset(self) -> "Dataset":
+        """A `datasets.Dataset` in memory, which holds a repeated window once."""
+        distinct, order = np.unique(self.rows, return_inverse=True)
+        return arrow_dataset(replace(self, rows=distinct).arrow_batches()).select(order)
+
+
+def as_lists(table: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(table.ravel(), table.shape[1])
+
+
+def arrow_dataset(
+    batches: Iterator[pa.RecordBatch], classes: list[str] | None = None, path: Path | None = None
+) -> "Dataset":
+    """In memory, or mapped from a new file at `path`. `classes` name the numbers in the column `labels`."""
+    from datasets import ClassLabel, Dataset, Features  # `ehrbert train` does without it
+
+    first = next(batches)
+    features = Features.from_arrow_schema(first.schema)
+    if classes is not None:
+        features["labels"] = ClassLabel(names=classes)
+    schema = features.arrow_schema
+    batches = (batch.cast(schema) for batch in chain([first], batches))
+    if path is None:  # without a fingerprint, it would hash all the data
+        return Dataset(pa.Table.from_batches(batches, schema), fingerprint=uuid.uuid4().hex)
+    with pa.ipc.new_stream(str(path), schema) as file:
+        for batch in batches:
+            file.write_batch(batch)
+    return Dataset.from_file(str(path))
