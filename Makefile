@@ -3,9 +3,9 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint $(CURDIR)/constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 OLDEST := build/oldest
-ONLY := model time_to_error prepare predict readers commands scale
+ONLY := model time_to_error prepare predict readers commands scale batches linear
 
-.PHONY: setup demo test test-oldest install-check bench
+.PHONY: setup demo test test-oldest install-check bench gpu-check
 
 setup: .venv/dev-installed
 
@@ -27,6 +27,14 @@ install-check:
 
 bench: setup
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
+
+# A GPU machine often has its own build of torch, and no way to install another. Then that Python runs the checkout.
+HAS_GPU = $(shell $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null && echo yes)
+RESULTS ?= build/gpu-check.json
+
+gpu-check:
+	@if [ -n "$(HAS_GPU)" ]; then python=$(PYTHON); else $(MAKE) -s .venv/installed; python=$(BIN)/python; fi; \
+	$$python benchmarks/gpu_check.py --out $(RESULTS)
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -1,11 +1,13 @@
-"""Seconds for the default preset's two stages: with batches cut from encoded windows, and from a `datasets.Dataset`.
+"""Seconds for the default preset's two stages, by the way that a batch is made.
 
-`ehrbert train` takes the first way. The example scripts and `build_dataset` take the second.
+Cut: from encoded windows, as in `ehrbert train`. Arrow: from a `datasets.Dataset`, as `EHRBertTrainer` reads one in the
+example scripts. Rows: from that `Dataset`'s own rows, as the stock `Trainer` reads it.
 """
 
 import tempfile
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from common import print_table, simulated
@@ -16,21 +18,28 @@ from ehrbert.readers import read
 from ehrbert.study import open_study
 from ehrbert.training.presets import FORECAST
 from ehrbert.training.stages import run_stage
-from ehrbert.training.task import build_task
+from ehrbert.training.task import Task, build_task
+
+
+def seconds(task: Task, name: str, way: str) -> float:
+    stage, model = replace(getattr(FORECAST, name), max_steps=150), getattr(task, f"{name}_model")()
+    collator, began = (
+        EHRBertCollator(task.processor, name == "pretraining", seed=0, only_masked=True),
+        time.perf_counter(),
+    )
+    train, tuning = (part if way == "Cut" else part.to_dataset() for part in getattr(task, f"{name}_data")())
+    # The trainer gives any other collator the rows as they come.
+    data = {"data_collator": partial(collator) if way == "Rows" else collator}
+    with tempfile.TemporaryDirectory() as folder:
+        run_stage(name, model, stage, data | {"train_dataset": train, "eval_dataset": tuning}, task, Path(folder))
+    return time.perf_counter() - began
+
 
 if __name__ == "__main__":
     study = open_study(read(simulated(4000, seed=1)), Design())
-    task, rows = build_task(study, study.split, FORECAST, seed=0), []
+    task, rows, ways = build_task(study, study.split, FORECAST, seed=0), [], ("Cut", "Arrow", "Rows")
     for name in ("pretraining", "finetuning"):
-        stage, seconds = replace(getattr(FORECAST, name), max_steps=150), {"Cut": [], "Dataset": []}
-        collator = EHRBertCollator(task.processor, mlm=name == "pretraining", seed=0, only_masked=True)
-        for way in [*seconds] * 2:
-            model, began = getattr(task, f"{name}_model")(), time.perf_counter()
-            parts = [part.to_dataset() if way == "Dataset" else part for part in getattr(task, f"{name}_data")()]
-            data = {"train_dataset": parts[0], "eval_dataset": parts[1], "data_collator": collator}
-            with tempfile.TemporaryDirectory() as folder:
-                run_stage(name, model, stage, data, task, Path(folder))
-            seconds[way].append(time.perf_counter() - began)
-        best = {way: min(times) for way, times in seconds.items()}
-        rows.append({"Stage": name} | best | {"Ratio": best["Dataset"] / best["Cut"]})
-    print_table("Seconds, the better of two runs", rows)
+        runs = [[seconds(task, name, way) for way in ways] for _ in range(3)]
+        best = dict(zip(ways, map(min, *runs), strict=True))
+        rows.append({"Stage": name} | best | {f"{way} over Cut": best[way] / best["Cut"] for way in ways[1:]})
+    print_table("Seconds for 150 steps and three evaluations, the best of three runs", rows)

@@ -25,12 +25,13 @@ from ehrbert import EHRBertTrainer
 from ehrbert.cohort.design import Design
 from ehrbert.forecast.hardware import has_bf16
 from ehrbert.forecast.inference import run_model
+from ehrbert.model.modeling_ehrbert import EHRBertForMultiTargetRegression
 from ehrbert.readers import read
 from ehrbert.study import open_study
 from ehrbert.timeline.windows import Windows
 from ehrbert.training.arguments import stage_arguments
 from ehrbert.training.collator import EHRBertCollator
-from ehrbert.training.presets import PAPER
+from ehrbert.training.presets import PRESETS
 from ehrbert.training.task import Task, build_task
 from ehrbert.training.window_data import WindowData
 
@@ -42,17 +43,22 @@ FORECASTS = 200_000 if GPU else 2_000
 PEER_BATCHES = (256, 1024) if GPU else (8, 16, 32)  # in inference, the best of these counts
 PEER_WORKERS = 4 if GPU else 0  # on a CPU, a worker takes a core from the products
 SHORTEST, LONGEST, MEAN, SPREAD = 16, 510, 85, 0.7
-TASK = WORK / "paper-task.pickle"
 
 
-def write_task() -> None:
+def write_task(preset: str = "paper", people: int = 4000) -> None:
     """Simulated histories, cut off at each visit, so that every length occurs."""
-    study = open_study(read(simulated(4000, seed=1)), Design())
-    task, records = build_task(study, study.split, PAPER, seed=0), study.cohort.records
+    study = open_study(read(simulated(people, seed=1)), Design())
+    task, records = build_task(study, study.split, PRESETS[preset], seed=0), study.cohort.records
     visits = np.flatnonzero(records.starts_visit)
     windows = Windows(records.person[visits], records.day[visits].astype(np.int64), np.full(len(visits), 3.0))
     encoded = task.processor.encode(records, windows)
-    TASK.write_bytes(pickle.dumps((task, encoded)))
+    task.labels = task.labels[np.random.default_rng(0).choice(np.flatnonzero(task.repeats), len(encoded))]
+    task.encoded = encoded
+    (WORK / f"{preset}-task.pickle").write_bytes(pickle.dumps(task))
+
+
+def open_task(preset: str) -> Task:
+    return pickle.loads((WORK / f"{preset}-task.pickle").read_bytes())
 
 
 def draw(encoded: Any, count: int) -> np.ndarray:
@@ -71,7 +77,7 @@ def now() -> float:
 
 
 def train(task: Task, model: Any, work: str, rows: np.ndarray, batch: int, stock: bool) -> list[float]:
-    stage = replace(getattr(PAPER, work), epochs=2, batch_size=batch)
+    stage = replace(getattr(task.recipe, work), epochs=2, batch_size=batch)
     keywords = stage_arguments(stage, examples=len(rows), width=model.config.hidden_size, seed=0)
     keywords |= {"eval_strategy": "no", "remove_unused_columns": False, "logging_nan_inf_filter": False}
     if stock and PEER_WORKERS:
@@ -116,16 +122,18 @@ def infer(task: Task, model: Any, rows: np.ndarray, stock: bool) -> list[float]:
     return [passes[0][0], min(seconds[1] for seconds in passes)]
 
 
-def run(work: str, batch: int, stock: bool) -> dict[str, Any]:
-    task, encoded = pickle.loads(TASK.read_bytes())
-    model = task.pretraining_model() if work == "pretraining" else task.finetuning_model()
+def run(task: Task, work: str, batch: int, stock: bool, people: int) -> dict[str, Any]:
+    """Two passes over that many `people`."""
+    torch.manual_seed(0)
+    if work == "pretraining":
+        model = task.pretraining_model()
+    else:
+        model = EHRBertForMultiTargetRegression(task.config(task.recipe.finetuning))
     if stock:
         model.ehrbert = StockEncoder(model.ehrbert)
-    labels = task.labels[np.random.default_rng(0).choice(np.flatnonzero(task.repeats), len(encoded))]
-    task.encoded, task.labels = encoded, labels
-    rows = draw(encoded, FORECASTS if work == "inference" else STEPS * batch)
+    rows = draw(task.encoded, people)
     seconds = infer(task, model, rows, stock) if work == "inference" else train(task, model, work, rows, batch, stock)
-    lengths = encoded.sequences.lengths[rows]
+    lengths = task.encoded.sequences.lengths[rows]
     tokens = f"{lengths.min()} to {lengths.max()}, mean {lengths.mean():.0f}"
     return {"speed": len(rows) / seconds[1], "warm-up": max(seconds[0] - seconds[1], 0.0), "tokens": tokens}
 
@@ -148,6 +156,7 @@ def main(works: list[str]) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--side"]:
-        print(json.dumps(run(sys.argv[3], int(sys.argv[4]), sys.argv[2] == "stock")))
+        side, work, batch = sys.argv[2], sys.argv[3], int(sys.argv[4])
+        print(json.dumps(run(open_task("paper"), work, batch, side == "stock", STEPS * batch or FORECASTS)))
     else:
         main(sys.argv[1:])

@@ -44,6 +44,11 @@ class Page:
 
 
 def show(page: str | os.PathLike[str], *, height: int = 700) -> Page:
-    """A report or an explanation, for a notebook to display. Saving the notebook saves the page in it."""
+    """A report or an explanation, for a notebook to display. Saving the notebook saves the page in it.
+
+    Args:
+        page: The HTML file.
+        height: Of its frame, in pixels.
+    """
     path = Path(page).expanduser()
     return Page(path, height, path.read_text(encoding="utf-8"))

@@ -108,7 +108,8 @@ def main() -> None:
         trainer.train(resume_from_checkpoint=training_args.resume_from_checkpoint)
 
         # 5. Score the held-out people.
-        logits, labels, metrics = trainer.predict(test_dataset, metric_key_prefix="held_out")
+        found = trainer.predict(test_dataset, metric_key_prefix="held_out")
+        logits, labels, metrics = found
         if logits.shape[1] == 2 and len(np.unique(labels)) == 2:
             metrics["held_out_auroc"] = roc_auc_score(labels, logits[:, 1] - logits[:, 0])
         trainer.log_metrics("held_out", metrics)
@@ -116,7 +117,7 @@ def main() -> None:
         # 6. Save the whole checkpoint, and with --push_to_hub upload it, privately. The predictions are never pushed.
         run.save(trainer)
         if label_args.predictions and trainer.is_world_process_zero():
-            write_predictions(test_dataset, logits, label_args.predictions, overwrite=data_args.overwrite)
+            write_predictions(test_dataset, found, label_args.predictions, overwrite=data_args.overwrite)
 
 
 if __name__ == "__main__":

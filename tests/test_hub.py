@@ -28,10 +28,11 @@ model.push_to_hub("lab/heart", revision="shifted")
 model.push_to_hub("lab/open", private=False)
 pipeline("ehr-forecast", model="local").push_to_hub("lab/piped")
 AutoModel.from_pretrained("lab/heart").save_pretrained("encoder", push_to_hub=True, repo_id="lab/encoder")
+AutoModel.from_pretrained("lab/heart").push_to_hub("lab/shards", max_shard_size="1MB")
 AutoProcessor.from_pretrained("lab/heart").push_to_hub("lab/processor")
 for name, repo, revision in [
     ("main", "lab/heart", None), ("branch", "lab/heart", "shifted"), ("commit", "lab/open", first),
-    ("latest", "lab/open", None), ("encoder", "lab/encoder", None),
+    ("latest", "lab/open", None), ("encoder", "lab/encoder", None), ("shards", "lab/shards", None),
 ]:
     ehrbert.predict(repo, events, revision=revision).to_parquet(f"{name}.parquet")
 pipeline("ehr-forecast", model="lab/heart", revision="shifted")(events).to_parquet("piped.parquet")
@@ -59,6 +60,11 @@ for name in ("Config", "Model", "ModelForMaskedLM", "ModelForSequenceClassificat
     seen[name] = getattr(transformers, "Auto" + name).from_pretrained("local", trust_remote_code=True)
 embeddings = seen["Model"](**seen["Processor"](events)).pooler_output
 seen["Model"].save_pretrained("again")
+auto = transformers.AutoModelForSequenceClassification
+labelled = auto.from_pretrained("local", trust_remote_code=True, num_labels=3)
+labelled.classifier.bias.data += 1
+labelled.save_pretrained("classifier")
+seen["classifier"] = auto.from_pretrained("classifier", trust_remote_code=True)
 pipe = transformers.pipeline("ehr-forecast", model="lab/heart", trust_remote_code=True)
 pipe(events).to_parquet("remote.parquet")
 pipe.save_pretrained("again_piped")
@@ -123,7 +129,7 @@ def test_it_is_private_unless_asked(hub, pushed):
 
 
 def test_pulling_by_id_follows_revisions(pushed, folder, expected):
-    for name in ("main", "commit", "encoder"):
+    for name in ("main", "commit", "encoder", "shards"):
         assert_same(folder, name, expected)
     shifted, is_sbp = pd.read_parquet(folder / "branch.parquet"), expected["target"] == "sbp"
     assert (shifted["forecast"] - expected["forecast"])[is_sbp].min() > 5
@@ -147,6 +153,7 @@ def test_auto_classes_load_without_the_package(remote, run):
         "EHRBertForMaskedLM",
         "EHRBertForMultiTargetRegression",
     ]
+    assert remote["classifier"] == "EHRBertForSequenceClassification"
     assert remote["Processor"] == "EHRBertProcessor"
     assert remote["shape"] == [12, json.loads((run / "model" / "config.json").read_text())["hidden_size"]]
 

@@ -12,6 +12,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+import ehrbert
+
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 REQUIRED = list(map(Requirement, PROJECT["dependencies"]))
@@ -55,7 +57,8 @@ def test_each_dependency_has_a_lower_bound_that_admits_its_tested_version():
         assert tested[canonicalize_name(requirement.name)] in requirement.specifier, requirement
 
 
-def test_the_citation_is_of_this_version():
+def test_the_package_and_the_citation_are_of_this_version():
+    assert ehrbert.__version__ == PROJECT["version"]
     assert f"\nversion: {PROJECT['version']}\n" in (ROOT / "CITATION.cff").read_text(encoding="utf-8")
 
 

@@ -40,9 +40,18 @@ def compare(
     overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """Cross-validate `models` (by default all), write the results to the folder `out`, and return the pooled metrics.
+    """Cross-validate models by person, and return the pooled metrics.
 
     Run again with the same data and settings, it keeps the folds and models that are finished, and goes on.
+
+    Args:
+        source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
+        out, overwrite: The folder to write, and whether to replace a comparison of other data or settings there.
+        folds: From 2 to 20.
+        models: Their names; by default all.
+        cohort: "all" or "paper".
+        seed: Of the weights and the batches. Folds follow the ids alone.
+        options: Those for reading a source, for cohort and windows, and for training.
     """
     out, chosen = Path(out).expanduser(), sort_options(cohort, options)
     names = list(MODELS) if models is None else [name.lower() for name in split_list(models)]

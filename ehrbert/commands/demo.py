@@ -21,9 +21,12 @@ SYNTHETIC = "The demo's data is synthetic: these people are simulated, and its m
 
 
 def demo(out: str | os.PathLike[str] = "ehrbert-demo", *, patients: int = PATIENTS, seed: int = 0) -> pd.DataFrame:
-    """Write an export, a model, its results and forecasts to the folder `out`, and return the held-out metrics.
+    """Simulate an export, train on it and forecast, and return the held-out metrics.
 
-    An earlier demo in that folder is replaced, unless its files were changed: it can always be made again.
+    Args:
+        out: The folder to write. An earlier demo there is replaced, unless its files were changed.
+        patients: How many people to simulate.
+        seed: Of the people and of the training.
     """
     out = Path(out).expanduser()
     log.info(SYNTHETIC)

@@ -51,11 +51,19 @@ def evaluate(
     overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """Score `model` on `source` beside the simple baselines, write the results to `out`, and return the metrics.
+    """Score a model on another source beside the simple baselines, and return the metrics.
 
     Everyone in the cohort is scored, unless the model was fitted to people of this source or, with `recalibrate`, is
     about to be: then the held-out fifth is. A source that holds many of the model's people under other ids is refused.
-    The recalibrated copy is saved as `out/model`.
+
+    Args:
+        model, revision: A checkpoint's folder or Hub id, and its branch, tag or commit there.
+        source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
+        out, overwrite: The folder to write, and whether to replace an earlier result there.
+        recalibrate: Also correct the forecasts for this source, and save that copy as `out/model`.
+        cohort: "all" or "paper".
+        seed: Of the baselines.
+        options: Those for reading a source, and for cohort and windows.
     """
     if refused := options.keys() & {"targets", *TRAINING_OPTIONS}:
         raise EHRBertError(f"--{min(refused).replace('_', '-')}: is settled in training, and evaluate trains nothing")

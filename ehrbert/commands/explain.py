@@ -32,9 +32,15 @@ def explain(
     overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """A row for each target and each part of the person's history, with its effect on the forecast in clinical units.
+    """A row for each target and each part of a person's history, with its effect on the forecast in clinical units.
 
-    With `out`, an HTML page of them is written there. `as_of` and `years` are those of `predict`.
+    Args:
+        model, revision: A checkpoint's folder or Hub id, and its branch, tag or commit there.
+        source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
+        person: Their id, as it stands in the source.
+        out, overwrite: An HTML page to write, and whether to replace an earlier one.
+        as_of, years: As in `predict`.
+        options: Those for reading a source.
     """
     path = None if out is None else Path(out).expanduser()
     if path and path.suffix.lower() not in (".html", ".htm"):

@@ -45,9 +45,15 @@ def predict(
     overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """One row for each person and target. With `out`, they are also written there, as CSV or Parquet by its suffix.
+    """Forecasts, in one row for each person and target.
 
-    `as_of` is the last date that is read, by default each person's last event. `years` defaults to the model's gap.
+    Args:
+        model, revision: A checkpoint's folder or Hub id, and its branch, tag or commit there.
+        source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
+        out, overwrite: A file to write them to, as CSV or Parquet by its suffix, and whether to replace earlier ones.
+        as_of: The last date that is read; by default each person's last event.
+        years: How far ahead; by default the model's gap.
+        options: Those for reading a source.
     """
     found = forecast_source(
         model, source, out, as_of=as_of, years=years, revision=revision, overwrite=overwrite, **options

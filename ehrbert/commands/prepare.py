@@ -18,7 +18,13 @@ RESULT = Result(MANIFEST, private=True, list_files=list_files)
 
 
 def prepare(source: Source, out: str | os.PathLike[str], *, overwrite: bool = False, **options: Any) -> pd.DataFrame:
-    """Read and clean `source`, write it to the folder `out`, and return the audit (table, outcome, rows)."""
+    """Read and clean a source, write it as a MEDS data set, and return the audit (table, outcome, rows).
+
+    Args:
+        source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
+        out, overwrite: The folder to write, and whether to replace an earlier result there.
+        options: Those for reading a source.
+    """
     out = Path(out).expanduser()
     if (path := local_path(source)) and any(
         (out / name).resolve().is_relative_to(path.resolve()) and path.resolve().is_relative_to(out.resolve())

@@ -10,7 +10,14 @@ log = logging.getLogger("ehrbert")
 
 
 def push(model: Model, repo_id: str, *, public: bool = False, branch: str | None = None) -> str:
-    """Upload the weights, processor, code and card of `model`, and no other file in its folder. Returns the commit."""
+    """Upload a checkpoint's weights, processor, code and card, and no other file in its folder. Returns the commit.
+
+    Args:
+        model: The checkpoint's folder or Hub id.
+        repo_id: `owner/name`. The repository is made if there is none.
+        public: Let everyone see it.
+        branch: By default `main`.
+    """
     network = open_checkpoint(model)
     try:
         with quiet():

@@ -16,9 +16,12 @@ MOST_PATIENTS = 10_000_000
 
 
 def simulate(out: str | Path, *, patients: int, seed: int = 0, overwrite: bool = False) -> pd.DataFrame:
-    """Write an OMOP 5.4 export of synthetic people into `out`, and their true values into `out/truth`.
+    """Write an OMOP 5.4 export of synthetic people. Returns `table`, `file` and `rows` for each file written.
 
-    Returns `table`, `file` and `rows` for each file written. The same `patients` and `seed` give the same bytes.
+    Args:
+        out: The folder to write. The true values go into `out/truth`.
+        patients, seed: How many people, and which. The same two give the same bytes.
+        overwrite: Replace an earlier export there.
     """
     if not isinstance(patients, Integral) or not 1 <= patients <= MOST_PATIENTS:
         raise EHRBertError(f"patients: must be a whole number from 1 to {MOST_PATIENTS:,}, not {patients!r}")

@@ -50,10 +50,17 @@ def train(
     overwrite: bool = False,
     **options: Any,
 ) -> pd.DataFrame:
-    """Train on `source`, write the checkpoint and results to the folder `out`, and return the held-out metrics.
+    """Train a model, and return its held-out metrics. A run that was cut short goes on from where it was.
 
-    `init` is a model to fine-tune. It sets the preset, and the defaults of the windows and the targets.
-    A run that was cut short goes on from where it was.
+    Args:
+        source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
+        out, overwrite: The folder for the checkpoint and the results, and whether to replace earlier ones there.
+        preset: "forecast", which is the default, or "paper".
+        cohort: "all" or "paper".
+        init, revision: A model to fine-tune, and its version on the Hub. It sets the preset, and the defaults of the
+            windows and the targets.
+        seed: Of the weights and the batches. Splits follow the ids alone.
+        options: Those for reading a source, for cohort and windows, and for training.
     """
     out, plan = Path(out).expanduser(), plan_training(preset, cohort, init, revision, seed, options)
     if init is not None and options.get("pretraining_epochs") is None:  # it would pull the encoder away from its head

@@ -105,6 +105,10 @@ class EHRBertConfig(PreTrainedConfig):
         known = {field.name for field in fields(cls)} | {"auto_map", "custom_pipelines", "output_attentions"}
         return super().from_dict({key: value for key, value in config_dict.items() if key in known}, **kwargs)
 
+    def to_diff_dict(self) -> dict[str, Any]:
+        """What is saved. Transformers would leave out two labels, which it takes for the default."""
+        return super().to_diff_dict() | {"id2label": self.id2label, "label2id": self.label2id}
+
     def validate_shape(self) -> None:
         if self.format_version > FORMAT_VERSION:
             raise ValueError(f"checkpoint format {self.format_version} is newer than this release reads; upgrade it")

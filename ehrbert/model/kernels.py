@@ -30,7 +30,7 @@ def runs_eagerly_on_cpu(tensor: Tensor) -> bool:
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """In fp32 `F.linear` calls MKL, which uses half of an AMD core. A 1×1 convolution is the same product in oneDNN.
 
-    `benchmarks/kernels.py` times both. Training does without it: its backward pass is slow to set up for a shape.
+    `benchmarks/linear.py` times both. Training does without it: its backward pass is slow to set up for a shape.
     """
     is_plain = input.dtype == torch.float32 and not torch.is_autocast_enabled("cpu") and not torch.is_grad_enabled()
     if runs_eagerly_on_cpu(input) and is_plain and HAS_ONEDNN and input.shape[:-1].numel() >= MIN_ROWS_FOR_ONEDNN:

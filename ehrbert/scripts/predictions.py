@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 from datasets import ClassLabel, Dataset
 from scipy.special import softmax
+from transformers.trainer_utils import PredictionOutput
 
+from ehrbert.errors import EHRBertError
 from ehrbert.output import check_file, staged_file
 from ehrbert.spreadsheet import column_names, is_parquet, write_csv
 
@@ -18,7 +20,7 @@ FIRST_COLUMNS = ["person_id", "index_age", "subject_id", "prediction_time"]
 
 
 def write_predictions(
-    dataset: Dataset, logits: np.ndarray, path: str | os.PathLike[str], *, overwrite: bool = False
+    dataset: Dataset, found: PredictionOutput, path: str | os.PathLike[str], *, overwrite: bool = False
 ) -> pd.DataFrame:
     """Write each row's label beside what a classification head made of it, and return that table.
 
@@ -26,12 +28,15 @@ def write_predictions(
 
     Args:
         dataset: Rows of `build_dataset`, with an index file's labels.
-        logits: [rows, num_labels], as `Trainer.predict` gives them.
+        found: What `Trainer.predict` gave for them.
         path: A CSV file, or Parquet by its suffix. Only its owner can read it.
         overwrite: Replace earlier predictions there. No other file is ever replaced.
     """
     rows, feature = dataset.select_columns([*FIRST_COLUMNS, "labels"]).to_pandas(), dataset.features["labels"]
     label, table = rows["labels"].to_numpy(), rows[FIRST_COLUMNS]
+    if not np.array_equal(found.label_ids, label):  # as the stock `Trainer` leaves them when it groups by length
+        raise EHRBertError("these predictions are not in the order of the rows, so people would get each other's")
+    logits = found.predictions
     if not isinstance(feature, ClassLabel):
         table = table.assign(float_value=label, predicted_float_value=logits[:, 0])
     elif feature.num_classes == 2:

@@ -52,7 +52,7 @@ class EHRBertCollator:
             dtype = np.float32 if name in FLOAT_INPUTS else np.int64
             if name in TOKEN_INPUTS:
                 arrays[name] = np.zeros(filled.shape, dtype)
-                arrays[name][filled] = np.concatenate([np.asarray(row[name], dtype) for row in rows])
+                arrays[name][filled] = np.concatenate([np.asarray(row[name]) for row in rows])
             else:
                 arrays[name] = np.array([np.asarray(row[name], dtype) for row in rows])
         columns = {name: name for name in self.extra_columns}
@@ -66,7 +66,7 @@ class EHRBertCollator:
     def _mask(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         tokens, generator = batch["input_ids"], None
         if self.seed is not None:  # training draws new batches each epoch, and so new masks
-            content = tokens.numpy().tobytes() + batch["age_ids"].numpy().tobytes()
+            content = tokens.numpy().tobytes() + batch["age_ids"][:, 0].numpy().tobytes()
             generator = torch.Generator().manual_seed(zlib.crc32(content, self.seed))
         chosen, action = torch.rand(2, *tokens.shape, generator=generator)
         masked = (chosen < self.mlm_probability) & (tokens >= FIRST_CODE)

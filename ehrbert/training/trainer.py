@@ -27,10 +27,11 @@ from ehrbert.model.objectives import Objective
 from ehrbert.quiet import quiet_bars
 from ehrbert.storage.hub import open_repository
 from ehrbert.training.callbacks import SaveAtEvaluation, Snapshots
+from ehrbert.training.collator import EHRBertCollator
 from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, GraphedSteps
 from ehrbert.training.sampler import LengthSampler
 from ehrbert.training.shapes import Batch, FixedShapes, split_by_length
-from ehrbert.training.window_data import WindowData
+from ehrbert.training.window_data import NumpyRows, WindowData
 
 log = logging.getLogger("ehrbert")
 GRAPHABLE = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
@@ -72,6 +73,7 @@ class EHRBertTrainer(Trainer):
         if self.groups_by_length:  # it would also reorder `predict()`, and give people each other's forecasts
             args.train_sampling_strategy = "random"
         self.objective: Objective = self.model.objective
+        self.has_own_collator = type(self.data_collator) is EHRBertCollator
         if self.compute_metrics is None and not self.objective.per_token:
             self.compute_metrics = self._objective_metrics
 
@@ -125,12 +127,12 @@ class EHRBertTrainer(Trainer):
 
     def get_train_dataloader(self) -> DataLoader:
         """Groups by length more quickly than the stock sampler, which also runs from long records to short ones."""
-        dataset, args = self.train_dataset, self.args
+        args = self.args
         if not self.groups_by_length or args.auto_find_batch_size or (lengths := self._lengths()) is None:
             return super().get_train_dataloader()
         step = args.train_batch_size * args.gradient_accumulation_steps * args.world_size
         loader = DataLoader(
-            dataset,
+            self._quick(self.train_dataset),
             args.train_batch_size,
             sampler=LengthSampler(lengths, step, args.seed, epoch=lambda: int(self.state.epoch or 0)),
             collate_fn=self.data_collator,
@@ -141,6 +143,15 @@ class EHRBertTrainer(Trainer):
             persistent_workers=args.dataloader_persistent_workers,
         )
         return self.accelerator.prepare(loader)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        """As in `Trainer`: of `eval_dataset`, or of the trainer's own."""
+        return super().get_eval_dataloader(self._quick(self.eval_dataset if eval_dataset is None else eval_dataset))
+
+    def _quick(self, dataset: Any) -> Any:
+        """Our own collator takes NumPy rows, which are several times quicker to get from a plain `Dataset`."""
+        is_plain = self.has_own_collator and getattr(dataset, "format", {}).get("type", "no Dataset") is None
+        return NumpyRows(dataset) if is_plain else dataset
 
     def _lengths(self) -> np.ndarray | None:
         dataset, column = self.train_dataset, self.args.length_column_name

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -65,6 +65,22 @@ class WindowData:
         """A `datasets.Dataset` in memory, which holds a repeated window once."""
         distinct, order = np.unique(self.rows, return_inverse=True)
         return arrow_dataset(replace(self, rows=distinct).arrow_batches()).select(order)
+
+
+class NumpyRows:
+    """A `datasets.Dataset` whose lists come as views of Arrow's memory. Its own rows make an object of each number."""
+
+    def __init__(self, dataset: "Dataset") -> None:
+        self.dataset = dataset.with_format("arrow")
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitems__(self, places: list[int]) -> list[dict[str, Any]]:
+        table = self.dataset[places].combine_chunks()
+        columns = [column.to_numpy() for column in table.columns]
+        names = table.column_names
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
 def as_lists(table: np.ndarray) -> pa.Array:

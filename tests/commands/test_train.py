@@ -16,9 +16,9 @@ from ehrbert.cohort.design import Design
 from ehrbert.cohort.splits import assign_splits
 from ehrbert.readers import read
 from ehrbert.study import open_study
-from ehrbert.training.presets import FORECAST, PAPER, adjust
+from ehrbert.training.presets import FORECAST, PAPER, Recipe, Stage, adjust
 from ehrbert.training.sampler import LengthSampler
-from ehrbert.training.stages import fit
+from ehrbert.training.stages import fit, forecast_cohort
 from ehrbert.training.task import build_task
 from tests.records import cohort_table
 
@@ -28,7 +28,7 @@ def task_of(events, recipe=FORECAST):
     return build_task(study, study.split, adjust(recipe, max_steps=3), seed=0)
 
 
-def test_the_model_learns_and_its_intervals_cover(table_run):
+def test_the_forecasts_beat_the_last_value_and_their_intervals_cover(table_run):
     metrics = pd.read_csv(table_run / "metrics.csv")
     assert list(metrics)[:8] == ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
     sbp = metrics[metrics["target"] == "sbp"].set_index("model")
@@ -42,6 +42,42 @@ def test_the_model_learns_and_its_intervals_cover(table_run):
     assert (
         thresholds.loc[("sbp", "p_ge_130", "normal today"), "n"] < thresholds.loc[("sbp", "p_ge_130", "everyone"), "n"]
     )
+
+
+@pytest.mark.parametrize("rate", [3e-3, 0])
+def test_the_encoder_learns_what_only_the_order_of_codes_tells(rate, tmp_path):
+    """Everyone has the same two codes and no reading to go by, and this head sees nothing but the encoder."""
+    ids = np.arange(400)
+    events = pd.concat(
+        pd.DataFrame({"person_id": ids, "age": age, "code": code, "value": value})
+        for age, code, value in [
+            (30 + ids % 2, "first", np.nan),
+            (31 - ids % 2, "second", np.nan),
+            (36, "sbp", 120 + 20 * (ids % 2) + np.random.default_rng(0).normal(size=len(ids))),
+        ]
+    )
+    shape = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    stage = Stage(epochs=30, learning_rate=rate, batch_size=32, patience=30)
+    study = open_study(read(events), Design())
+    task = build_task(study, study.split, Recipe(config=shape | {"head": "linear"}, finetuning=stage), seed=0)
+    model = task.finetuning_model()
+    model.head.weight.data.normal_(std=0.1)
+    model.head.requires_grad_(False)  # so that only the encoder can learn
+    rows = np.flatnonzero(study.split[study.cohort.windows.person] == "held_out")
+    found = forecast_cohort(fit(task, tmp_path, model).model, task.processor, study, rows)
+    rmse = np.sqrt(np.nanmean((found.mean - study.cohort.labels[rows]) ** 2))
+    assert rmse < 3 if rate else rmse > 8
+
+
+def test_pretraining_learns_to_name_a_masked_code(tmp_path):
+    """Each code comes with its partner, so that only attention can beat the 2.3 of guessing among ten."""
+    ids = np.arange(600)
+    events = [pd.DataFrame({"person_id": ids, "age": 30, "code": [f"{kind}{n % 10}" for n in ids]}) for kind in "ab"]
+    events.append(pd.DataFrame({"person_id": ids, "age": 36, "code": "sbp", "value": 120 + ids % 7}))
+    recipe = adjust(FORECAST, pretraining_epochs=60, epochs=0.01)
+    study = open_study(read(pd.concat(events)), Design())
+    curves = fit(build_task(study, study.split, recipe, seed=0), tmp_path).curves
+    assert curves.query("stage == 'pre-training'")["tuning_loss"].min() < 1
 
 
 def test_held_out_people_reach_nothing_that_is_fitted_and_a_seed_repeats(tmp_path):
@@ -72,12 +108,13 @@ def test_nothing_after_the_cut_off_is_ever_an_input(recipe):
 
 def test_masking_takes_15_percent_of_codes_80_10_10_and_hides_their_values():
     task = task_of(cohort_table(1500), PAPER)
-    data = task.pretraining_data()
-    examples = data["train_dataset"].to_list() * 5
-    batch, plain = (
-        data["data_collator"](examples),
-        task.encoded.batch(np.array([e["row"] for e in examples]))["input_ids"],
+    data = task.pretraining_data()[0]
+    rows, collator = (
+        list(range(len(data))) * 5,
+        ehrbert.EHRBertCollator(task.processor, mlm=True, seed=0, only_masked=True),
     )
+    batch, plain = collator(data.to_dataset().select(rows).to_list()), data.__getitems__(rows)["input_ids"]
+    assert torch.equal(collator(data.__getitems__(rows))["input_ids"], batch["input_ids"])
     masked, codes = batch["labels"] != -100, plain > 5
     assert not (masked & ~codes).any()
     assert torch.equal(masked.gather(1, batch["places"]).sum(1), masked.sum(1))

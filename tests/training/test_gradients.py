@@ -14,7 +14,7 @@ from transformers import TrainerCallback, TrainingArguments
 import ehrbert
 
 PEOPLE, TOKENS, VOCABULARY = 16, 9, 30
-KINDS = ("mtr", "correction", "mlm")
+KINDS = ("mtr", "correction", "mlm", "classes")
 
 
 def problem(kind):
@@ -33,6 +33,8 @@ def problem(kind):
         masked = torch.rand(PEOPLE, TOKENS) < torch.linspace(0, 1, PEOPLE)[:, None] ** 3
         masked &= batch["attention_mask"].bool()
         return ehrbert.EHRBertForMaskedLM(config), batch | {"labels": torch.where(masked, tokens, -100)}
+    if kind == "classes":
+        return ehrbert.EHRBertForSequenceClassification(config), batch | {"labels": (torch.arange(PEOPLE) < 3).long()}
     labels = torch.where(torch.arange(PEOPLE)[:, None] < torch.tensor([16, 7, 1, 0]), torch.randn(PEOPLE, 4), torch.nan)
     return ehrbert.EHRBertForMultiTargetRegression(config), batch | {
         "labels": labels,
@@ -79,7 +81,9 @@ def assert_as_full_batch(kind, gradient, eval_loss):
     expected, loss = full_batch(kind)
     assert max(value.abs().max() for value in expected.values()) > 1e-2
     torch.testing.assert_close(gradient, expected, atol=1e-6, rtol=1e-4)
-    if kind != "mlm":  # an ensemble trains on its members' errors, and is judged by its mean's
+    if kind == "classes":
+        assert eval_loss == pytest.approx(loss, rel=1e-4)
+    elif kind != "mlm":  # an ensemble trains on its members' errors, and is judged by its mean's
         model, batch = problem(kind)
         errors = (model.eval()(**batch).logits - batch["labels"]).square().nanmean(0).nan_to_num()
         assert eval_loss == pytest.approx(errors.mean().item(), rel=1e-4)
@@ -122,4 +126,4 @@ if __name__ == "__main__":
     torch.save(steps, f"{sys.argv[1]}/{os.environ['RANK']}.pt")
     torch.distributed.barrier()
     torch.distributed.destroy_process_group()
-    time.sleep(1)  # for gloo's threads, as in `open_script`
+    time.sleep(1)  # for gloo's threads, as in `training_run`
