@@ -37,6 +37,10 @@ class RecurrentRegressor(nn.Module):
     def device(self) -> torch.device:
         return self.mean.device
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Copies on the CPU, for `Trainer` to save. On a GPU, a GRU's weights are views of one buffer."""
+        return {name: value.to("cpu", copy=True) for name, value in super().state_dict(*args, **kwargs).items()}
+
     def forward(
         self, input_ids: Tensor, labels: Tensor | None = None, num_items_in_batch: Tensor | None = None, **inputs: Any
     ) -> SequenceClassifierOutput:

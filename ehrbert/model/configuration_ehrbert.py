@@ -6,6 +6,7 @@ from typing import Any
 from huggingface_hub.dataclasses import strict
 from transformers import PreTrainedConfig
 
+from ehrbert.features.tokens import END, PAD
 from ehrbert.storage.files import FORMAT_VERSION
 from ehrbert.storage.remote_code import IN_PACKAGE, RegisteredTasks
 
@@ -26,7 +27,7 @@ class EHRBertConfig(PreTrainedConfig):
         spare_tokens: How many of them `resize_token_embeddings` added.
         hidden_size, num_hidden_layers, num_attention_heads, intermediate_size: The encoder's shape, as in BERT.
         hidden_dropout_prob, attention_probs_dropout_prob, initializer_range, layer_norm_eps: As in BERT.
-        pad_token_id, tie_word_embeddings: As in BERT.
+        pad_token_id, eos_token_id, tie_word_embeddings: As in BERT.
         max_tokens: The longest input; a longer record keeps its most recent visits.
         max_age: Ages are embedded in quarter years up to this many years.
         num_sexes, num_races, num_ethnicities: Categories, with id 0 for "unknown". 1 leaves the input out.
@@ -74,7 +75,8 @@ class EHRBertConfig(PreTrainedConfig):
     head_dropout_prob: float | int = 0.3
     label_mean: float | int = 0.0
     label_std: float | int = 1.0
-    pad_token_id: int | None = 0
+    pad_token_id: int | None = PAD
+    eos_token_id: int | None = END
     tie_word_embeddings: bool = True
     forecasts_in_bf16: bool = False
     fitted_people: list[dict[str, str]] | None = None

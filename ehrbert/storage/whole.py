@@ -189,6 +189,7 @@ class WholeCheckpoint(PreTrainedModel):
             weights = {key: value for key, value in weights.items() if key not in self.missing_weights}
         others = (self.other_heads or {}).items()
         weights = {key: value for key, value in others if key.startswith(MLM_HEAD) or not changed} | weights
+        weights = {key: value.detach().cpu() for key, value in weights.items()}
         super().save_pretrained(folder, state_dict=weights, save_original_format=False, **layout)
         for path in list(folder.glob("*.safetensors")):
             add_checksum(path)
