@@ -24,7 +24,7 @@ class Dipole(nn.Module):
         super().__init__()
         self.embedding = code_embedding(vocab_size, embedding_size)
         self.visit_bias = nn.Parameter(torch.zeros(embedding_size))
-        self.gru = nn.GRU(embedding_size, hidden_size, bidirectional=True)
+        self.forward_gru, self.backward_gru = (nn.GRU(embedding_size, hidden_size) for _ in range(2))
         # The paper's one matrix over [last; earlier], in two halves, so that the last state is projected once.
         self.query = nn.Linear(2 * hidden_size, attention_size, bias=False)
         self.key = nn.Linear(2 * hidden_size, attention_size, bias=False)
@@ -35,9 +35,10 @@ class Dipole(nn.Module):
 
     def forward(self, input_ids: Tensor, visit_ids: Tensor, code_mask: Tensor, years: Tensor, static: Tensor) -> Tensor:
         visits = pack_visits(input_ids, visit_ids, code_mask, years)
-        last = visits.last
+        mirror, last = visits.mirror, visits.last
         embedded = (visits.embed(self.embedding) + self.visit_bias).relu()  # [V, embedding]
-        states = visits.run(self.gru, embedded)  # [V, 2 * hidden]
+        forward, backward = visits.run(self.forward_gru, embedded), visits.run(self.backward_gru, embedded[mirror])
+        states = torch.cat([forward, backward[mirror]], dim=1)  # [V, 2 * hidden]
         current = states[last]
 
         scores = self.score((self.query(current)[visits.person] + self.key(states)).tanh()).squeeze(1).float()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.utils.rnn import PackedSequence
 
 
 @dataclass(frozen=True)
@@ -40,9 +39,13 @@ class Visits:
         return F.embedding_bag(self.codes, embedding.weight, self.offsets, mode="sum")
 
     def run(self, gru: nn.GRU, inputs: Tensor) -> Tensor:
-        """[V, hidden] from `inputs` [V, size], in full precision: a step is too small for bf16 to repay its casts."""
-        with torch.autocast(inputs.device.type, enabled=False):
-            return gru(PackedSequence(inputs.float(), torch.tensor(self.sizes)))[0].data
+        """[V, hidden] from `inputs` [V, size], through a GRU of one direction.
+
+        Its input is padded at the end, which no state before it sees. On a CPU, long records run quicker so than packed.
+        """
+        with torch.autocast(inputs.device.type, enabled=False):  # a step is too small for bf16 to repay its casts
+            states = gru(F.embedding(self.rows.T, inputs.float()))[0]
+        return F.embedding(self.step * len(self.lengths) + self.person, states.flatten(0, 1))
 
     def attend(self, scores: Tensor, values: Tensor) -> Tensor:
         """[B, size]: each person's `values` [V, size], weighted by the softmax of their `scores` [V]."""

@@ -57,7 +57,7 @@ def plain_retain(model, multi_hot, gaps):
 
 def plain_dipole(model, multi_hot, gaps):
     visits = (multi_hot @ model.embedding.weight + model.visit_bias).relu()
-    states = model.gru(visits)[0]
+    states = torch.cat([model.forward_gru(visits)[0], model.backward_gru(visits.flip(0))[0].flip(0)], 1)
     alpha = model.score((model.query(states[-1]) + model.key(states[:-1])).tanh()).softmax(0)
     return model.combine(torch.cat([(alpha * states[:-1]).sum(0), states[-1]])).tanh()
 
