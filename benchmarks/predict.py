@@ -23,7 +23,7 @@ def forward_seconds(checkpoint: Path, prepared: Path) -> float:
 
     model, processor = load_checkpoint(checkpoint)
     records = Records.from_shards(Prepared.open(prepared).shards(coded=True), processor.readings)
-    encoded = processor.encode(records, processor.windows_as_of(records, None, None, dated=True))
+    encoded = processor.encode(records, records.windows_as_of(None, processor.windows["gap_years"], dated=True))
     rows, cut, batches = np.arange(len(encoded)), encoded.batch, {}
     encoded.batch = lambda some: batches.get(some[0]) or batches.setdefault(some[0], cut(some))
     run_model(model, encoded, rows)  # cuts the batches, and warms up

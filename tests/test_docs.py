@@ -13,6 +13,7 @@ from typer.main import get_command
 import ehrbert
 from ehrbert.cli import build_app
 from ehrbert.cli.options import DESIGN, READING, TRAINING
+from ehrbert.model.base import HEADS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards" / "README.md"]
@@ -46,12 +47,14 @@ def parse(line):
     COMMANDS[command].make_context(command, arguments)
 
 
+@pytest.mark.filterwarnings("ignore:.*RANDOM", "ignore:.*pin_memory")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=name)
 def test_the_python_examples_run(page, run, export, tmp_path, monkeypatch, caplog):
     (tmp_path / "run").symlink_to(run)
     (tmp_path / "omop_export").symlink_to(export)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(logging.root, "handlers", [])
+    monkeypatch.setattr("ehrbert.model.base.HEADS", dict(HEADS))  # a page registers one
     with caplog.at_level(logging.WARNING, "ehrbert"):  # it puts back the level that a page may set
         exec("\n".join(blocks(page, "python")), {})
 

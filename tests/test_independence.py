@@ -31,7 +31,7 @@ def inputs_and_forecasts(checkpoint, source, person, as_of):
     table = table[table["person_id"] == str(person)]
     if table["forecast"].isna().all():
         return None
-    windows = processor.windows_as_of(records, as_of, None, dated=data.dated)
+    windows = records.windows_as_of(as_of, processor.windows["gap_years"], dated=data.dated)
     encoded = processor.encode(records, windows)
     row = np.flatnonzero(records.subject_id[windows.person] == person)
     found = {name: tensor.numpy() for name, tensor in encoded.batch(row).items()}

@@ -41,7 +41,7 @@ class Visits:
     def run(self, gru: nn.GRU, inputs: Tensor) -> Tensor:
         """[V, hidden] from `inputs` [V, size], through a GRU of one direction.
 
-        Its input is padded at the end, which no state before it sees. On a CPU, long records run quicker so than packed.
+        The visits are padded at the end, which no earlier state sees. On a CPU that is quicker than packing long ones.
         """
         with torch.autocast(inputs.device.type, enabled=False):  # a step is too small for bf16 to repay its casts
             states = gru(F.embedding(self.rows.T, inputs.float()))[0]

@@ -51,7 +51,7 @@ def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Ex
         replace(forecaster, years=horizon)(records, person)[0]
         for horizon in _horizons(forecaster.calibration) - {years}
     ]
-    window = processor.windows_as_of(records, forecaster.as_of, years, dated=dated)
+    window = records.windows_as_of(forecaster.as_of, years, dated=dated)
     [(_, records, _)] = records.histories(window)
     readings = processor.concepts.read(records)
     found = attribute(model, processor, records, window, readings)

@@ -63,7 +63,7 @@ class Forecaster:
     def forecast_people(self, records: Records) -> tuple[PersonForecasts, dict[str, int]]:
         """Also the counts of what the model did not know."""
         processor = self.processor
-        windows = processor.windows_as_of(records, self.as_of, self.ahead, dated=self.dated)
+        windows = records.windows_as_of(self.as_of, self.ahead, dated=self.dated)
         age, death = records.age(windows), records.death[windows.person]
         refusal = np.select([np.isnan(age), death <= (np.inf if self.as_of is None else windows.cutoff)], [1, 2])
         asked = np.flatnonzero(refusal == 0)

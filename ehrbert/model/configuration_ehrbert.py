@@ -1,6 +1,7 @@
 """The model's configuration. The defaults are the shape of the paper's model."""
 
 from dataclasses import fields
+from difflib import get_close_matches
 from typing import Any
 
 from huggingface_hub.dataclasses import strict
@@ -105,6 +106,10 @@ class EHRBertConfig(PreTrainedConfig):
         A file's other settings are dropped: some name a pickle to open, or a kernel to download and run.
         """
         known = {field.name for field in fields(cls)} | {"auto_map", "custom_pipelines", "output_attentions"}
+        # Loading options of Transformers come here too, so only what is nearly a setting can be told for a mistake.
+        for name in kwargs.keys() - known - set(dir(cls)):
+            if meant := get_close_matches(name, [*known, "num_labels"], n=1, cutoff=0.85):
+                raise TypeError(f"{cls.__name__} has no setting {name!r}; did you mean {meant[0]!r}?")
         return super().from_dict({key: value for key, value in config_dict.items() if key in known}, **kwargs)
 
     def to_diff_dict(self) -> dict[str, Any]:

@@ -38,11 +38,7 @@ def sinusoids(count: int, size: int, device: torch.device) -> Tensor:
 
 
 class EHRBertEmbeddings(nn.Module):
-    """The sum of code, age, sex, race, ethnicity, visit position and segment; with `use_values`, value and time.
-
-    Args:
-        config: The model's.
-    """
+    """The sum of code, age, sex, race, ethnicity, visit and segment; with `config.use_values`, value and time."""
 
     def __init__(self, config: EHRBertConfig) -> None:
         super().__init__()

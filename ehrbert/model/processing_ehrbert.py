@@ -23,7 +23,7 @@ from ehrbert.storage.files import PROCESSOR
 from ehrbert.storage.hub import upload
 from ehrbert.storage.remote_code import PROCESSOR_CODE, PROCESSOR_MODULE, write_code
 from ehrbert.timeline.records import Records
-from ehrbert.timeline.windows import Windows, parse_day
+from ehrbert.timeline.windows import Windows
 
 
 class EHRBertProcessor(ProcessorMixin):
@@ -89,7 +89,7 @@ class EHRBertProcessor(ProcessorMixin):
             raise EHRBertError(f"return_tensors must be 'pt' or 'np', not {return_tensors!r}")
         table, people, dated = to_events(events, self.catalogue)
         records = Records.from_events(table, self.readings)
-        windows = self.windows_as_of(records, as_of, years, dated=dated)
+        windows = records.windows_as_of(as_of, self.windows["gap_years"] if years is None else years, dated=dated)
         if not len(windows):
             raise EHRBertError("nobody in these events has a history")
         log_unknown(self.unknown.count(records, windows))
@@ -105,15 +105,6 @@ class EHRBertProcessor(ProcessorMixin):
     def unscale(self, logits: np.ndarray) -> np.ndarray:
         """The forecasting model's `logits` [..., targets] in clinical units, before calibration."""
         return self.scales.to_clinical(logits)
-
-    def windows_as_of(self, records: Records, as_of: Any, years: float | None, *, dated: bool) -> Windows:
-        """A window `years` ahead for each person of `records` with an event by `as_of`; a date needs them `dated`."""
-        first, cutoff = records.span()
-        if as_of is not None:
-            cutoff = np.full(len(records), parse_day(as_of, dated=dated))
-        person = np.flatnonzero(first <= cutoff)
-        ahead = float(self.windows["gap_years"] if years is None else years)
-        return Windows(person, cutoff[person].astype(np.int64), np.full(len(person), ahead))
 
     def encode(self, records: Records, windows: Windows) -> EncodedWindows:
         """The model's inputs for `windows` of `records`, in their order."""

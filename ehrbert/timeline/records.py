@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from ehrbert.timeline.arrays import ColumnBuffer, chunks, expand, run_starts
-from ehrbert.timeline.windows import YEAR, Windows, timeline_key
+from ehrbert.timeline.windows import YEAR, Windows, parse_day, timeline_key
 
 NEVER = np.iinfo(np.int64).max
 DEMOGRAPHICS = ("sex", "race", "ethnicity")
@@ -174,6 +175,14 @@ class Records:
             stop = part.bounds[:-1].copy()
             np.maximum.at(stop, own.person, own.slices(part.keys)[1])
             yield rows, part.take(np.arange(len(part)), stop), own
+
+    def windows_as_of(self, as_of: Any, years: float, *, dated: bool) -> Windows:
+        """A window for each person with an event by the date `as_of`, which by default is that person's last."""
+        first, cutoff = self.span()
+        if as_of is not None:
+            cutoff = np.full(len(self), parse_day(as_of, dated=dated))
+        person = np.flatnonzero(first <= cutoff)
+        return Windows(person, cutoff[person].astype(np.int64), np.full(len(person), float(years)))
 
     def span(self) -> tuple[np.ndarray, np.ndarray]:
         """Each person's first and last day; NaN for someone with no event."""

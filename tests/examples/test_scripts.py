@@ -27,8 +27,9 @@ def done(export, tmp_path_factory):
         port = free.getsockname()[1]
     launch = "-m accelerate.commands.launch --multi_gpu --num_processes 2"
     launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
-    first = "--data e.parquet --max_steps 2 --output_dir mlm"
+    first = "--data e.parquet --max_steps 2 --output_dir mlm --config_overrides hidden_size=32,num_hidden_layers=1"
     second = "--data e.parquet --max_steps 2 --output_dir mtr --model_name_or_path mlm --learning_rate 0"
+    second += " --max_age 45"
     pushing = "--push_to_hub --hub_model_id lab/heart --save_strategy steps --save_steps 1"
     with serving(folder / "home") as hub:
         hub.python(EXAMPLES / "run_mlm.py", *first.split(), cwd=folder)
@@ -53,11 +54,18 @@ def test_the_output_folder_is_a_checkpoint_with_scores(done):
     assert {"ehrbert", "last_value"} <= set(pd.read_csv(folder / "mtr" / "metrics.csv")["model"])
 
 
+def test_the_cohort_options_and_the_overrides_are_followed(done):
+    config = ehrbert.EHRBertConfig.from_pretrained(done[1] / "mtr")
+    assert (config.hidden_size, config.num_hidden_layers) == (32, 1)
+    assert "with an age under 45 at the cut-off" in set(pd.read_csv(done[1] / "mtr" / "cohort.csv")["step"])
+
+
 def test_the_report_gives_the_command_that_was_run(done):
     command = html.unescape(re.search("<pre>(.*)</pre>", (done[1] / "mtr" / "report.html").read_text())[1])
     assert command == (
         "accelerate launch --multi_gpu --num_processes 2 examples/run_mtr.py --data e.parquet --max_steps 2 "
-        "--model_name_or_path mlm --learning_rate 0 --save_strategy steps --save_steps 1 --output_dir DIR"
+        "--model_name_or_path mlm --learning_rate 0 --max_age 45 --save_strategy steps --save_steps 1 "
+        "--output_dir DIR"
     )
 
 

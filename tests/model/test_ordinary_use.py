@@ -179,8 +179,9 @@ def test_a_misspelt_or_missing_keyword_is_refused(run):
         model(**batch, num_items_in_batch=torch.tensor(32))
     with pytest.raises(TypeError, match="hiden_size"):
         EHRBertConfig(hiden_size=8)
-    with pytest.raises(TypeError, match="num_lables"):
-        AutoModelForSequenceClassification.from_pretrained(run / "model", num_lables=3)
+    for auto in (AutoConfig, AutoModelForSequenceClassification):
+        with pytest.raises(TypeError, match="num_lables"):
+            auto.from_pretrained(run / "model", num_lables=3)
     with pytest.raises(TypeError, match="num_labels is for"):
         EHRBertForMultiTargetRegression.from_pretrained(run / "model", num_labels=3)
 
