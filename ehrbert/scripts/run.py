@@ -136,7 +136,7 @@ class TrainingRun:
                 save_checkpoint(model, trainer.processing_class, folder / "model")
 
     def calibrate_and_save(self, trainer: Trainer, task: Task) -> None:
-        """`save` a forecaster of `task`, with its intervals, and with the report of its errors on held-out people."""
+        """`save` the forecaster of `trainer` and `task`, with its intervals and a report of its held-out errors."""
         with self._staged(trainer) as (model, folder):
             if folder:
                 task.calibrate(model)
