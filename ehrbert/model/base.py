@@ -73,7 +73,8 @@ class EHRBertPreTrainedModel(WholeCheckpoint):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
         """Open the folder or Hub id `pretrained_model_name_or_path`. `args` and `kwargs` are those of Transformers."""
-        head = cls._head_for(kwargs["config"]) if kwargs.get("_from_auto") else cls
+        from_auto = {"config", "adapter_kwargs"} <= kwargs.keys()  # an Auto class always passes both
+        head = cls._head_for(kwargs["config"]) if from_auto else cls
         return super(EHRBertPreTrainedModel, head).from_pretrained(pretrained_model_name_or_path, *args, **kwargs)
 
     @classmethod

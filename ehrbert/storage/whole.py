@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from huggingface_hub import CommitInfo
+from safetensors.torch import load_file
 from transformers import PreTrainedModel, PreTrainedTokenizerFast, ProcessorMixin
 
 from ehrbert.errors import CheckpointError
@@ -103,11 +104,7 @@ class WholeCheckpoint(PreTrainedModel):
             model.card = (folder / CARD).read_text(encoding="utf-8") if (folder / CARD).is_file() else None
         model._loaded_digest = weights_digest(own)
         if adapter:
-            if not Path(adapter, ADAPTER_WEIGHTS).is_file():  # PEFT would open a pickle in its place
-                raise CheckpointError(
-                    f"{adapter}: is no folder with {ADAPTER_WEIGHTS}; use `PeftModel.from_pretrained`"
-                )
-            model.load_adapter(os.fspath(adapter))
+            _load_adapter(model, Path(adapter))
         return (model, info) if wants_info else model
 
     @classmethod
@@ -216,6 +213,17 @@ class WholeCheckpoint(PreTrainedModel):
         if self.processor is None:
             raise CheckpointError("this model has no processor, and is of no use without it; set `model.processor`")
         return upload(partial(self.save_pretrained, max_shard_size=max_shard_size, variant=variant), repo_id, **options)
+
+
+def _load_adapter(model: WholeCheckpoint, folder: Path) -> None:
+    if not (folder / ADAPTER_WEIGHTS).is_file():  # PEFT would open a pickle in its place
+        raise CheckpointError(f"{folder}: is no folder with {ADAPTER_WEIGHTS}; use `PeftModel.from_pretrained`")
+    model.load_adapter(os.fspath(folder))
+    # The oldest supported Transformers would leave the adapter's own head random.
+    stored = load_file(folder / ADAPTER_WEIGHTS)
+    for name, weight in model.state_dict().items():
+        if ".modules_to_save." in name:
+            weight.copy_(stored["base_model.model." + name.replace(".modules_to_save.default", "")])
 
 
 def _replace_checkpoint(folder: Path, new: Path, variant: str | None) -> None:

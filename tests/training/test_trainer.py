@@ -1,10 +1,8 @@
 import copy
-import inspect
 
 import numpy as np
 import pytest
 import torch
-import transformers
 from torch import nn
 from torch.nn import functional as F
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -24,12 +22,6 @@ def rows_of(batch):
 def test_it_overrides_nothing_private_and_nothing_that_has_gone():
     inherited = {name for name in vars(EHRBertTrainer) if hasattr(Trainer, name) and not name.startswith("__")}
     assert inherited == {name for name in vars(EHRBertTrainer) if not name.startswith("_")}
-
-
-def test_the_private_names_of_transformers_that_are_used_still_exist(tmp_path):
-    assert "_n_gpu" in vars(TrainingArguments(tmp_path))
-    assert "_from_auto" in inspect.getsource(transformers.AutoModel.from_pretrained)
-    assert "_from_config" in inspect.getsource(transformers.AutoModel.from_config)
 
 
 def test_with_two_visible_gpus_it_stays_on_one(tmp_path, monkeypatch):
