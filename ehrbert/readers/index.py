@@ -17,6 +17,7 @@ from ehrbert.events.ids import people_in
 from ehrbert.events.parsing import NULL, SECONDS_A_DAY, Columns, Notation, as_text, is_text, numbers, times
 from ehrbert.events.people import seconds_lived
 from ehrbert.events.spelling import BLANK, squeeze
+from ehrbert.prepared import Prepared
 from ehrbert.readers.extract import naming_file
 from ehrbert.readers.files import TABLE_FILE, FrameTable, Table, as_columns, visible_files
 from ehrbert.readers.folders import open_shards
@@ -64,11 +65,11 @@ class IndexFile:
     groups: dict[str, pa.Array]
 
 
-def read_index(source: IndexSource, options: Options, *, dated: bool, label_kind: str | None = None) -> IndexFile:
-    """`dated` is whether the events have real dates. `label_kind` settles whether labels are classes or a number."""
+def read_index(source: IndexSource, data: Prepared, options: Options, label_kind: str | None = None) -> IndexFile:
+    """`data` are the events that it indexes. `label_kind` settles whether labels are classes or a number."""
     if label_kind not in (None, *LABEL_KINDS):
         raise EHRBertError(f"label_kind must be {' or '.join(LABEL_KINDS)}, not {label_kind!r}")
-    table, notation = _open(source, options), options.habits()
+    table, notation, dated = _open(source, options), options.habits(), data.dated
     columns, lines = _filled_rows(table)
     by_key = {squeeze(name): name for name in reversed(table.columns)}
     found = {role: [by_key[key] for key in keys if key in by_key] for role, keys in ROLES.items()}
@@ -84,7 +85,7 @@ def read_index(source: IndexSource, options: Options, *, dated: bool, label_kind
             raise EHRBertError(f"{table.name}: row {lines[rows.argmax()]} below the header {cause}")
 
     with naming_file(table.name):
-        subject = people_in(columns[found["person_id"][0]], found["person_id"][0])[0]
+        subject = _subjects(columns[found["person_id"][0]], found["person_id"][0], data)
         is_age = not (dated and found["index_date"])
         header = found["index_age" if is_age else "index_date"][0]
         time = seconds_lived(columns, header, notation)[0] if is_age else times(columns[header], header, notation)
@@ -92,7 +93,8 @@ def read_index(source: IndexSource, options: Options, *, dated: bool, label_kind
         refuse(time == NULL, f"has no {'age' if is_age else 'date'} in the column {header}")
         label, classes = _labels(columns, found["label"], label_kind, notation, refuse)
     is_moment = (not is_age) & ((squeeze(header) == "predictiontime") | (time % SECONDS_A_DAY != 0))
-    split = _splits(columns[found["split"][0]], subject, refuse) if found["split"] else np.full(len(lines), "", object)
+    has_split = found["split"] and not _is_blank(columns[found["split"][0]]).all()
+    split = _splits(columns[found["split"][0]], subject, refuse) if has_split else np.full(len(lines), "", object)
     used = {name for names in found.values() for name in names}
     groups = {name: column for name, column in columns.items() if name not in used}
     return IndexFile(table.name, subject, time, is_age, is_moment, split, label, classes, groups)
@@ -133,6 +135,15 @@ def _is_blank(column: pa.Array) -> np.ndarray:
     return blank.to_numpy(zero_copy_only=False)
 
 
+def _subjects(column: pa.Array, name: str, data: Prepared) -> np.ndarray:
+    """An id such as 101.0, as a column of floats is saved, is 101 unless the source spells it so too."""
+    subject = people_in(column, name)[0]
+    if not is_text(column):
+        return subject
+    whole = people_in(pc.replace_substring_regex(as_text(column), r"^([0-9]+)\.0+$", r"\1"), name)[0]
+    return np.where(np.isin(subject, data.people["subject_id"]), subject, whole)
+
+
 def _splits(column: pa.Array, subject: np.ndarray, refuse: Callable[[np.ndarray, str], None]) -> np.ndarray:
     spellings = {spelling: name for name, known in SPLITS.items() for spelling in known}
     split = as_text(column).fill_null("").to_pandas().map(lambda cell: spellings.get(squeeze(cell), ""))
@@ -162,8 +173,8 @@ def _labels(
     answers = text.str.lower().map({"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}).to_numpy(float)
     values = np.where(np.isnan(answers), values, answers)
     is_text_label = known & ~np.isfinite(values)
-    if kind == "number" or (kind is None and len(np.unique(values[np.isfinite(values)])) > MOST_CLASSES):
-        refuse(is_text_label, "has a label that is not a number")
+    if kind == "number" or (kind is None and (np.isfinite(found.value).any() or {0, 1} <= set(answers))):
+        refuse(is_text_label, 'has a label that is text, unlike others; if that is right, set label_kind to "classes"')
     if is_text_label.any():
         key = text.str.lower()
         names = text.groupby(key).first()  # one spelling for all letter cases

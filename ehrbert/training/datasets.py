@@ -81,7 +81,7 @@ def build_dataset(
         if labels is None:
             index, rows = None, rows_of_design(data, records, labeller, design)
         else:
-            index = read_index(labels, Options.checked(reading), dated=data.dated, label_kind=label_kind)
+            index = read_index(labels, data, Options.checked(reading), label_kind)
             rows = rows_of_index(data, records, index, design)
         log_unknown(processor.unknown.count(records, rows.windows))
 

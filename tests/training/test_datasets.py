@@ -66,6 +66,12 @@ def test_nothing_after_a_moment_is_read_even_on_its_day(processor):
         torch.testing.assert_close(inputs(processor, dataset, row), expected, atol=1e-4, rtol=0)
 
 
+def test_ids_that_were_saved_as_floats_are_found(processor):
+    events, index = (table.assign(person_id=table["person_id"].str[1:]) for table in (EVENTS, LABELLED))
+    found = build_dataset(processor, events, index.assign(person_id=index["person_id"] + ".0", split=None))
+    assert list(found["person_id"]) == ["7", "3", "7"]
+
+
 def test_ages_are_placed_in_sources_with_dates_and_without(processor):
     events = pd.DataFrame({"person_id": "a", "age": [30.1, 31.7, 31.8], "code": "sbp", "value": [120, 130, 200]})
     index = pd.DataFrame({"person_id": ["a"], "index_age": [31.7]})
@@ -116,6 +122,7 @@ def test_labels_are_classes_or_numbers(processor, label, kind, expected, classes
         ({"split": ["train", "test", "held_out"]}, "row 3 below the header puts a person in a second split"),
         ({"split": ["train", "other", "train"]}, "row 2 below the header has a split that is none of"),
         ({"person_id": "nobody"}, "none of the remaining 3 has a person who is in the source"),
+        ({"label": ["1", "#VALUE!", "0"]}, "row 2 below the header has a label that is text"),
         ({"label": None}, "column label: is empty"),
     ],
 )
