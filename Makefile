@@ -29,11 +29,12 @@ bench: setup
 	for name in $(ONLY); do $(BIN)/python benchmarks/$$name.py || exit; done
 
 # A GPU machine often has its own build of torch, and no way to install another. Then that Python runs the checkout.
-HAS_GPU = $(shell $(PYTHON) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null && echo yes)
+sees_gpu = $(shell $(1) -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null && echo $(1))
+GPU_PYTHON = $(or $(call sees_gpu,$(BIN)/python),$(call sees_gpu,$(PYTHON)))
 RESULTS ?= build/gpu-check.json
 
 gpu-check:
-	@if [ -n "$(HAS_GPU)" ]; then python=$(PYTHON); else $(MAKE) -s .venv/installed; python=$(BIN)/python; fi; \
+	@python=$(GPU_PYTHON); [ -n "$$python" ] || { $(MAKE) -s .venv/installed; python=$(BIN)/python; }; \
 	$$python benchmarks/gpu_check.py --out $(RESULTS)
 
 .venv/installed: pyproject.toml constraints.txt
