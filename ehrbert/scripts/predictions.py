@@ -33,7 +33,7 @@ def write_predictions(
         overwrite: Replace earlier predictions there. No other file is ever replaced.
     """
     rows, feature = dataset.select_columns([*FIRST_COLUMNS, "labels"]).to_pandas(), dataset.features["labels"]
-    label, table = rows["labels"].to_numpy(), rows[FIRST_COLUMNS]
+    label, table = rows["labels"].to_numpy(), rows[FIRST_COLUMNS].astype({"prediction_time": "datetime64[us]"})
     if not np.array_equal(found.label_ids, label):  # as the stock `Trainer` leaves them when it groups by length
         raise EHRBertError("these predictions are not in the order of the rows, so people would get each other's")
     logits = found.predictions

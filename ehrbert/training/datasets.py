@@ -111,14 +111,16 @@ def _other_columns(
         if seen := len(np.unique(person[is_seen & (split == HELD_OUT)])):
             message = "%s holds out %s people whom `ehrbert train` does not. A model of this source has seen them."
             log.warning(message, index.name, f"{seen:,}")
-    return {name: column.take(rows.source_row) for name, column in (index.groups if index else {}).items()} | {
+    columns = {name: column.take(rows.source_row) for name, column in (index.groups if index else {}).items()} | {
         "labels": labels,
         "person_id": pa.array(person_ids[person], pa.string()),
         "subject_id": pa.array(records.subject_id[person]),
-        "prediction_time": pa.array(rows.time.astype("datetime64[s]"), pa.timestamp("us")),
+        "prediction_time": pa.array(rows.time.astype("datetime64[s]")),
         "index_age": pa.array(((rows.time / SECONDS_A_DAY - records.birth[person]) / YEAR).round(4)),
         "split": pa.array(split, pa.string()),
     }
+    # Times are text, since `with_format("torch")` fails on any column of them.
+    return {name: one.cast(pa.string()) if pa.types.is_temporal(one.type) else one for name, one in columns.items()}
 
 
 def _inputs(

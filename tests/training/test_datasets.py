@@ -44,6 +44,13 @@ def test_each_row_is_what_the_processor_gives_at_that_date(processor):
         )
 
 
+@pytest.mark.parametrize("kind", ["torch", "numpy"])
+def test_any_format_gives_the_same_batch(processor, kind):
+    dataset = build_dataset(processor, EVENTS, LABELLED.assign(cohort_end_date=pd.Timestamp("2020-01-01")))
+    collator = EHRBertCollator(processor)
+    torch.testing.assert_close(collator(list(dataset.with_format(kind))), collator(list(dataset)))
+
+
 def test_without_a_label_a_row_has_the_forecasters(processor):
     sbp, own = processor.target_names.index("sbp"), EVENTS.query("person_id == 'p3' and code == 'sbp'")
     found = processor.unscale(np.array(build_dataset(processor, EVENTS, INDEX)["labels"][1]))
@@ -51,7 +58,7 @@ def test_without_a_label_a_row_has_the_forecasters(processor):
     short = EVENTS[(EVENTS["person_id"] != "p5") | (EVENTS["date"] < "2007")]
     everyone = build_dataset(processor, short).to_pandas().set_index("person_id")
     assert len(everyone) == 60 and np.isnan(everyone["labels"]["p5"]).all()
-    assert everyone["prediction_time"]["p3"] == own["date"].max() - pd.Timedelta(days=1461)
+    assert pd.Timestamp(everyone["prediction_time"]["p3"]) == own["date"].max() - pd.Timedelta(days=1461)
 
 
 def test_nothing_after_a_moment_is_read_even_on_its_day(processor):
@@ -82,7 +89,7 @@ def test_ages_are_placed_in_sources_with_dates_and_without(processor):
         build_dataset(processor, events, INDEX)
     dated = build_dataset(processor, EVENTS, index.assign(person_id="p3", index_age=50))[0]
     born = EVENTS.query("person_id == 'p3'")["birth_date"].iloc[0]
-    assert (dated["prediction_time"] - born).days == int(50 * 365.25)
+    assert (pd.Timestamp(dated["prediction_time"]) - born).days == int(50 * 365.25)
 
 
 @pytest.mark.parametrize(
