@@ -29,8 +29,6 @@ class Retain(nn.Module):
         visits = pack_visits(input_ids, visit_ids, code_mask, years)
         # The context is a sum over visits, so nothing needs turning back into time order.
         newest_first = self.dropout(visits.embed(self.embedding))[visits.mirror]  # [V, embedding]
-        for_alpha, for_beta = (
-            visits.run(gru, newest_first) for gru in (self.alpha_gru, self.beta_gru)
-        )  # [V, hidden] each
+        for_alpha, for_beta = visits.run(self.alpha_gru, newest_first), visits.run(self.beta_gru, newest_first)
         context = visits.attend(self.alpha(for_alpha).squeeze(1), self.beta(for_beta).tanh() * newest_first)
         return self.output(torch.cat([self.dropout(context), static], dim=1))

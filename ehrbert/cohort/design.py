@@ -27,6 +27,11 @@ class Design:
     index_visit: int | None = None
     readings: str = "routine"
 
+    @property
+    def counts_back(self) -> bool:
+        """Whether the cut-off is counted back from the last target reading, and not fixed by a date or a visit."""
+        return self.index_date is None and self.index_visit is None
+
     def __post_init__(self) -> None:
         if not (0 <= self.gap_years <= 100 and 0 < self.window_years <= 100):
             raise EHRBertError("the gap must be from 0 to 100 years, and the label window above 0 and at most 100")

@@ -63,9 +63,10 @@ def select_cohort(
         np.arange(len(records)), np.nan_to_num(cutoff).astype(np.int64), np.full(len(records), float(design.gap_years))
     )
     labels = labeller(windows)
-    paper_windows = design.index_date is None and design.index_visit is None
     before = (
-        f" ({design.gap_years + design.window_years:g} years before the last target reading)" if paper_windows else ""
+        f" ({design.gap_years + design.window_years:g} years before the last target reading)"
+        if design.counts_back
+        else ""
     )
     steps = {
         "a known age and a dated event": ~np.isnan(records.birth + first),
@@ -74,7 +75,7 @@ def select_cohort(
         f"history by the cut-off{before}": first <= cutoff,
         **age_criteria((cutoff - records.birth) / YEAR, design),
     }
-    if not paper_windows:
+    if not design.counts_back:
         steps["a target reading in the label window"] = ~np.isnan(labels).all(axis=1)
 
     kept, flow = np.ones(len(records), dtype=bool), [("in the source", everyone, 0)]
@@ -91,8 +92,10 @@ def select_cohort(
 
 def record_criteria(records: Records, design: Design) -> dict[str, np.ndarray]:
     """Who meets each of the design's limits on the whole record: [people] for each."""
-    (first, last), parts, steps = records.span(), records.split(), {}
-    visits = np.concatenate([np.bincount(part.person[part.starts_visit], minlength=len(part)) for part in parts])
+    (first, last), steps = records.span(), {}
+    if design.min_visits is not None or design.max_visits is not None:  # counting them is a pass over all events
+        parts = records.split()
+        visits = np.concatenate([np.bincount(part.person[part.starts_visit], minlength=len(part)) for part in parts])
     if design.min_visits is not None:
         steps[f"at least {design.min_visits} visits"] = visits >= design.min_visits
     if design.max_visits is not None:

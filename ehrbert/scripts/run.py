@@ -42,6 +42,7 @@ SIMULATED_PEOPLE = 1000
 WORK = "_work"  # for patient data; not even the stock `Trainer` pushes a name that starts with an underscore
 RESULT = Result(CONFIG)
 OF_ONE_PROCESS = ("local_rank", "logging_dir", "hub_token")
+REFUSALS = (EHRBertError, StrictDataclassError, OSError)  # these end a script in one line
 
 Value = TypeVar("Value")
 
@@ -60,11 +61,9 @@ class TrainingRun:
     name: str
     out: Path
     state: PartialState
-    workdir: Path = field(init=False)  # private, and removed at the end. It is the main process's, like the next two
-    _plan: TrainingPlan = field(init=False)
-    _study: Study = field(init=False)
+    workdir: Path = field(init=False)  # private, and removed at the end. It is the main process's, like the next
+    _prepared: tuple[TrainingPlan, Study] | None = field(default=None, init=False)
     _progress: Path = field(init=False)
-    is_prepared: bool = field(default=False, init=False)
 
     def on_main(self, work: Callable[[], Value]) -> Value:
         """Call `work` on the main process alone, and give every rank its result, or its refusal."""
@@ -72,19 +71,15 @@ class TrainingRun:
         if self.state.is_main_process:
             try:
                 shared[0] = work()
-            except (
-                EHRBertError,
-                StrictDataclassError,
-                OSError,
-            ) as error:  # the other ranks are waiting, and must stop too
+            except REFUSALS as error:  # the other ranks are waiting, and must stop too
                 shared[0] = EHRBertError(str(error))
         (sent,) = broadcast_object_list(shared)
         if isinstance(sent, EHRBertError):
             raise sent
         return sent
 
-    def source(self, data_args: DataArguments) -> str | Path:
-        """The `data` of `data_args`; without one, simulated people. Call it on the main process."""
+    def _source(self, data_args: DataArguments) -> str | Path:
+        """The `data` of `data_args`; without one, simulated people."""
         if data_args.data is not None:
             return data_args.data
         log.info("No --data was given, so these people are simulated, and the model is of no use for real ones.")
@@ -99,15 +94,15 @@ class TrainingRun:
 
         def work() -> tuple[Task, Path]:
             start, options = (model_args.model_name_or_path, model_args.model_revision), data_args.cohort_options()
-            self._plan = plan = plan_training(model_args.preset, data_args.cohort, *start, seed, options)
+            plan = plan_training(model_args.preset, data_args.cohort, *start, seed, options)
             plan.recipe = with_config(plan.recipe, model_args.overrides())
             EHRBertConfig(**plan.recipe.config)  # settings that do not agree are refused before the data is read
-            self._study, task = plan.prepare(self.source(data_args), self.workdir, progress=self.workdir)
+            study, task = plan.prepare(self._source(data_args), self.workdir, progress=self.workdir)
+            self._prepared = plan, study
             script = Path(sys.argv[0]).read_bytes() if Path(sys.argv[0]).is_file() else None  # people edit these
-            return task, plan.training_folder(self.out / PROGRESS, self._study, self.name, asdict(plan.recipe), script)
+            return task, plan.training_folder(self.out / PROGRESS, study, self.name, asdict(plan.recipe), script)
 
         task, self._progress = self.on_main(work)
-        self.is_prepared = True
         return task
 
     @staticmethod
@@ -130,22 +125,23 @@ class TrainingRun:
     def save(self, trainer: Trainer) -> None:
         """Write the model and the processor of `trainer` into the output folder, and push them if it was asked to."""
         with self._staged(trainer) as (model, folder):
-            if folder and self.is_prepared:
-                self._plan.save(model, trainer.processing_class, folder / "model")
-            elif folder:
-                save_checkpoint(model, trainer.processing_class, folder / "model")
+            if folder:
+                save = self._prepared[0].save if self._prepared else save_checkpoint
+                save(model, trainer.processing_class, folder / "model")
 
     def calibrate_and_save(self, trainer: Trainer, task: Task) -> None:
         """`save` the forecaster of `trainer` and `task`, with its intervals and a report of its held-out errors."""
         with self._staged(trainer) as (model, folder):
             if folder:
+                assert self._prepared, "`task` comes from `prepare`"
+                plan, study = self._prepared
                 task.calibrate(model)
                 ranks = trainer.args.world_size  # each takes a batch in a step, so their number changes the result
                 launch = ["--multi_gpu", "--num_processes", str(ranks)] if ranks > 1 else ["--num_processes", "1"]
                 script = f"examples/{base_name(sys.argv[0])}"
-                self._plan.script = ["accelerate", "launch", *launch, script, *self.parser.shown()]
+                plan.script = ["accelerate", "launch", *launch, script, *self.parser.shown()]
                 fitted = Fitted(model, task.processor, loss_curves(trainer.state.log_history, "fine-tuning"))
-                log_results(self._plan.write(self._study, fitted, folder))
+                log_results(plan.write(study, fitted, folder))
 
     @contextmanager
     def _staged(self, trainer: Trainer) -> Iterator[tuple[EHRBertPreTrainedModel, Path | None]]:
@@ -198,7 +194,7 @@ def training_run(parser: ScriptParser, name: str) -> Iterator[TrainingRun]:
     except KeyboardInterrupt as error:
         print(last_message("interrupted", error), file=sys.stderr)
         sys.exit(130)
-    except (EHRBertError, StrictDataclassError, OSError) as error:
+    except REFUSALS as error:
         sys.exit(last_message(f"error: {' '.join(str(error).split())}", error))
     finally:
         state.destroy_process_group()

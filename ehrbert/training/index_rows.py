@@ -42,17 +42,16 @@ def rows_of_design(data: Prepared, records: Records, labeller: Labels, design: D
     """A row for each person. Where the default cut-off leaves no history, it lies at their last event."""
     first, last = records.span()
     cutoff = design_cutoffs(records, design, labeller.last_days(), data.dated)
-    if design.index_date is None and design.index_visit is None:
+    if design.counts_back:
         cutoff = np.where(first <= cutoff, cutoff, last)
     person = np.arange(len(records))
-    kept = _kept(data.name, records, person, cutoff, design, {"history by the cut-off": first <= cutoff})
-    windows = Windows(person[kept], cutoff[kept].astype(np.int64), np.full(len(kept), float(design.gap_years)))
+    kept, windows = _kept(data.name, records, person, cutoff, design, {"history by the cut-off": first <= cutoff})
     return IndexRows(windows, windows.cutoff * SECONDS_A_DAY, np.zeros(len(kept), int), kept)
 
 
 def rows_of_index(data: Prepared, records: Records, index: IndexFile, design: Design) -> IndexRows:
     """The file's rows in its order, less those that cannot be placed or have no label. Those are counted."""
-    if design.index_date is not None or design.index_visit is not None:
+    if not design.counts_back:
         raise EHRBertError(f"{index.name}: gives each cut-off, so there is no use for an index date or an index visit")
     person = pd.Index(records.subject_id).get_indexer(index.subject_id)
     time = index.time + records.birth[person] * SECONDS_A_DAY if index.is_age else index.time
@@ -61,8 +60,7 @@ def rows_of_index(data: Prepared, records: Records, index: IndexFile, design: De
     steps["a cut-off within that person's life"] = ~(cutoff < records.birth[person]) & ~(records.death[person] < cutoff)
     if index.label is not None:
         steps["a label"] = ~np.isnan(index.label)
-    kept = _kept(index.name, records, person, cutoff, design, steps)
-    windows = Windows(person[kept], cutoff[kept].astype(np.int64), np.full(len(kept), float(design.gap_years)))
+    kept, windows = _kept(index.name, records, person, cutoff, design, steps)
     later, exact = np.zeros(len(kept), int), index.is_moment[kept]
     if exact.any():
         later[exact] = _later_that_day(data, index.subject_id[kept[exact]], index.time[kept[exact]])
@@ -71,8 +69,8 @@ def rows_of_index(data: Prepared, records: Records, index: IndexFile, design: De
 
 def _kept(
     name: str, records: Records, person: np.ndarray, cutoff: np.ndarray, design: Design, steps: dict[str, np.ndarray]
-) -> np.ndarray:
-    """The rows that pass `steps`, have a known age, and meet the design's limits."""
+) -> tuple[np.ndarray, Windows]:
+    """The rows that pass `steps`, have a known age and meet the design's limits, and their windows."""
     steps = steps | {"a known age": ~np.isnan(records.birth[person])}
     steps |= {step: passes[person] for step, passes in record_criteria(records, design).items()}
     kept = np.ones(len(person), bool)
@@ -82,7 +80,8 @@ def _kept(
         if lost := (kept & ~passes).sum():
             log.warning("%s: rows left out for want of %s: %s", name, step, f"{lost:,}")
         kept &= passes
-    return np.flatnonzero(kept)
+    rows = np.flatnonzero(kept)
+    return rows, Windows(person[rows], cutoff[rows].astype(np.int64), np.full(len(rows), float(design.gap_years)))
 
 
 def _later_that_day(data: Prepared, subject: np.ndarray, time: np.ndarray) -> np.ndarray:
