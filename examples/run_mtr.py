@@ -47,6 +47,7 @@ def main() -> None:
             data_collator=EHRBertCollator(processor),
             processing_class=processor,
             patience=stage.patience,
+            code_decay=stage.code_decay,
             snapshots=run.snapshots(training_args),  # if it is cut short, the same command goes on from there
         )
         trainer.train(resume_from_checkpoint=training_args.resume_from_checkpoint)

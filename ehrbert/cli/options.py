@@ -58,11 +58,17 @@ DESIGN = {
     "subsample": (int, "N", "Use only this many people, chosen by a hash of their ids."),
 }
 TRAINING = {
-    "without": (str, "A,B,...", "Inputs to leave out: age, sex, race, ethnicity, conditions, drugs, measurements."),
-    "vocabulary_size": (int, "N", "The most condition groups, and the most drug ingredients (500)."),
+    "size": (str, "small|base|large", "The size of the default model. By default it follows from the cohort."),
+    "learning_rate": (float, "RATE", "The peak learning rate (0.006 for the default model)."),
+    "without": (
+        str,
+        "A,B,...",
+        "Inputs to leave out: age, sex, race, ethnicity, conditions, drugs, procedures, observations, measurements.",
+    ),
+    "vocabulary_size": (int, "N", "The most tokens for each kind of code (20,000; for the paper's model, 500)."),
     "horizons": (str, "Y,Y,...", "The years ahead that the forecast preset learns (1,2,3,4,5)."),
     "epochs": (float, "N", "The most epochs of fine-tuning."),
-    "pretraining_epochs": (float, "N", "The most epochs of pre-training; 0 skips it."),
+    "pretraining_epochs": (float, "N", "The most epochs of pre-training (0; for the paper's model, 50)."),
     "max_steps": (int, "N", "The most steps of each stage."),
 }
 

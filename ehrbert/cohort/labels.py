@@ -33,11 +33,15 @@ class Labels:
         """[windows, targets], NaN where a target has no reading in the window."""
         labels = np.empty((len(windows), self.size))
         for rows, part, own in self.records.parts(windows):
-            keys, target, value = self._daily(part)
-            edges = (timeline_key(own.person, own.cutoff + days(own.years + past)) for past in (0, self.window_years))
-            window, row = expand(*(np.searchsorted(keys, edge, side="right") for edge in edges))
-            labels[rows] = self._means(window * self.size + target[row], value[row], len(rows))
+            labels[rows] = self.of_part(part, own)
         return labels
+
+    def of_part(self, part: Records, windows: Windows) -> np.ndarray:
+        """The same for `windows` of a `part` of the records."""
+        keys, target, value = self._daily(part)
+        ends = (windows.cutoff + days(windows.years + past) for past in (0, self.window_years))
+        window, row = expand(*(np.searchsorted(keys, timeline_key(windows.person, end), side="right") for end in ends))
+        return self._means(window * self.size + target[row], value[row], len(windows))
 
     def _daily(self, part: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The timeline key, target and mean of each day's readings of a target, so that a day counts once."""

@@ -21,7 +21,7 @@ class Cohort:
     records: Records
     targets: list[dict[str, Any]]  # entries of the catalogue
     labeller: Labels
-    cutoff: np.ndarray  # [people]: the last day that anything fitted may see as input; NaN for someone with none
+    cutoff: np.ndarray  # [people]: the last day that a scored forecast may see; NaN for someone with none
     has_reading: np.ndarray  # [people]: of any target, at any time
     windows: Windows  # the scored window of each person in the cohort
     labels: np.ndarray  # [windows, targets], in clinical units
@@ -40,6 +40,12 @@ class Cohort:
         """The window up to the cut-off of each marked person who has a history, in the cohort or outside it."""
         person = np.flatnonzero(people & (self.records.span()[0] <= self.cutoff) & ~np.isnan(self.records.birth))
         return Windows(person, self.cutoff[person].astype(np.int64), np.full(len(person), float(self.design.gap_years)))
+
+    def whole_records(self, people: np.ndarray) -> Windows:
+        """The same up to each one's last event. It is for training people: their later years may be learnt from."""
+        last = self.records.span()[1]
+        person = np.flatnonzero(people & ~np.isnan(last + self.cutoff + self.records.birth))
+        return Windows(person, last[person].astype(np.int64), np.full(len(person), float(self.design.gap_years)))
 
 
 def select_cohort(

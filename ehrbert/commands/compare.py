@@ -21,7 +21,7 @@ from ehrbert.output import PRIVATE, left_behind, progress_folder, remove_if_empt
 from ehrbert.ownership import RECORD, Result
 from ehrbert.readers import Source
 from ehrbert.study import fingerprint, open_study
-from ehrbert.training.presets import FORECAST, RECIPES, capped, split_list
+from ehrbert.training.presets import FORECAST, NO_TRANSFORMER, RECIPES, capped, split_list
 
 log = logging.getLogger("ehrbert")
 RESULT = Result("folds/study.txt")
@@ -55,13 +55,22 @@ def compare(
     """
     out, chosen = Path(out).expanduser(), sort_options(cohort, options)
     names = list(MODELS) if models is None else [name.lower() for name in split_list(models)]
+    names = ["ehrbert" if name == NO_TRANSFORMER else name for name in names]  # the two are scored together
     if not names or not set(names) <= set(MODELS):
         raise EHRBertError(
             f"--models: unknown model {min(set(names) - set(MODELS), default='')!r}; choose from {', '.join(MODELS)}"
         )
     if not 2 <= folds <= 20:
         raise EHRBertError("--folds must be from 2 to 20")
-    recipes = {name: capped(recipe, chosen.adjust(recipe)) for name, recipe in MODELS.items() if name in names}
+    if options.get("size") is not None and "ehrbert" not in names:
+        raise EHRBertError("--size is that of the model ehrbert, which is not among --models")
+    # A rate that suits the default would ruin the networks that it is compared with.
+    for_others = sort_options(cohort, options | {"learning_rate": None}) if "ehrbert" in names else chosen
+    recipes = {
+        name: capped(recipe, (chosen if name == "ehrbert" else for_others).adjust(recipe))
+        for name, recipe in MODELS.items()
+        if name in names
+    }
     with (
         staged_folder(out, RESULT, overwrite=overwrite, renew=True) as folder,
         scratch_folder(folder.parent) as workdir,

@@ -123,7 +123,7 @@ def score_site(
         raise EHRBertError(f"{study.data.name}: no {who} has a label for the model's targets ({', '.join(targets)})")
 
     def forecast() -> Forecasts:
-        found = forecast_cohort(model, processor, study, rows)
+        found = forecast_cohort(model, processor, study, rows, "ehrbert")["ehrbert"]
         return Forecasts(np.where(wanted, found.mean, np.nan), found.lower, found.upper, found.probabilities)
 
     forecasts, changed = {"ehrbert": forecast()}, {}

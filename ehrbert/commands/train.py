@@ -64,7 +64,7 @@ def train(
     """
     out, plan = Path(out).expanduser(), plan_training(preset, cohort, init, revision, seed, options)
     if init is not None and options.get("pretraining_epochs") is None:  # it would pull the encoder away from its head
-        plan.recipe = replace(plan.recipe, pretraining=None)
+        plan.recipe = replace(plan.recipe, pretrains=False)
     with (
         staged_folder(out, RESULT, overwrite=overwrite) as folder,
         scratch_folder(folder.parent) as workdir,
@@ -123,6 +123,10 @@ def plan_training(
     if preset is not None and preset not in PRESETS:
         raise EHRBertError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
     settings = {"preset": preset or "forecast", "cohort": cohort, "seed": seed, **options}
+    if options.get("size") is not None and (init is not None or preset == "paper"):
+        raise EHRBertError(
+            "--size is for a new model of the preset forecast; the paper's and one of --init have theirs"
+        )
     if init is None:
         if revision is not None:
             raise EHRBertError("--revision names a version of the model of --init, and there is none")
@@ -140,7 +144,7 @@ def score_held_out(study: Study, fitted: Fitted, recipe: Recipe, settings: dict[
     log.info("Fitting the baselines")
     name = "ehrbert" if recipe.summaries else "paper"
     rows = np.flatnonzero(study.split[study.cohort.windows.person] == HELD_OUT)
-    forecasts = {name: forecast_cohort(fitted.model, fitted.processor, study, rows)}
+    forecasts = forecast_cohort(fitted.model, fitted.processor, study, rows, name)
     for baseline, mean in forecast_baselines(
         study, study.split != HELD_OUT, rows, list(BASELINES), recipe, settings["seed"]
     ).items():

@@ -19,7 +19,7 @@ from ehrbert.errors import EHRBertError
 from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.output import durable_file
 from ehrbert.study import Study, fingerprint
-from ehrbert.training.presets import Recipe
+from ehrbert.training.presets import NO_TRANSFORMER, Recipe
 from ehrbert.training.stages import Fitted, fit, forecast_cohort
 from ehrbert.training.task import Task, build_task
 
@@ -37,9 +37,10 @@ def cross_validate(
     fold_of = person_fold[study.cohort.windows.person]
     if len(np.unique(fold_of)) < folds:
         raise EHRBertError(f"{study.data.name}: the cohort's {len(fold_of):,} people are too few for {folds} folds")
+    scored = recipes | ({NO_TRANSFORMER: recipes["ehrbert"]} if "ehrbert" in recipes else {})
     paths = {
         (name, fold): store / f"{name}-{fold}-{fingerprint(asdict(recipe))}.npz"
-        for name, recipe in recipes.items()
+        for name, recipe in scored.items()
         for fold in range(folds)
     }
     for fold in range(folds):
@@ -54,12 +55,14 @@ def cross_validate(
         for name in (name for name in missing if name not in BASELINES):
             log.info("Fold %d of %d: %s", fold + 1, folds, name)
             fitted = _fit(build_task(study, split, recipes[name], seed), progress / str(fold))
-            _save(paths[name, fold], forecast_cohort(fitted.model, fitted.processor, study, rows), fitted.curves)
+            # The model's own file comes last, since it marks the fold as finished.
+            for row, found in reversed(forecast_cohort(fitted.model, fitted.processor, study, rows, name).items()):
+                _save(paths[row, fold], found, fitted.curves if row == name else pd.DataFrame())
             gc.collect()  # cycles inside each `Trainer` hold its encoded windows
         shutil.rmtree(progress / str(fold), ignore_errors=True)
 
     forecasts, curves = {}, []
-    for name in recipes:
+    for name in scored:
         pooled: dict[str, np.ndarray] = {}
         for fold in range(folds):
             with np.load(paths[name, fold]) as saved:

@@ -7,7 +7,7 @@ import pyarrow as pa
 from ehrbert.events.lifetimes import BIRTH, DEATH, PERSON, check_lifetimes
 from ehrbert.events.parsing import FIRST_TIME, NULL, SECONDS_A_DAY, SECONDS_A_YEAR
 from ehrbert.events.plan import KINDS, SENTINELS, UNCLEAR, Plan
-from ehrbert.events.rows import ABSENT
+from ehrbert.events.rows import ABSENT, CAN_BE_ABSENT
 from ehrbert.events.schema import SCHEMA
 from ehrbert.events.tally import HEIGHT_SLIP, MISSING_CODE, OUT_OF_RANGE, UNCLEAR_FEET, UNCLEAR_UNIT, Events, Tally
 from ehrbert.timeline.arrays import run_starts
@@ -15,7 +15,7 @@ from ehrbert.timeline.records import ADULT_AGE, DEMOGRAPHICS, visit_begins
 
 ROW, VISIT, MEASUREMENT = map(KINDS.index, ("row", "visit", "measurement"))
 IS_TIMELESS = np.isin(KINDS, ("person", *DEMOGRAPHICS))
-CAN_BE_ABSENT = np.isin(KINDS, ("condition", "drug", "death"))
+ZERO_IS_ABSENT = np.isin(KINDS, CAN_BE_ABSENT)
 ADULT = ADULT_AGE * SECONDS_A_YEAR
 HEIGHT_TOLERANCE = 10  # cm
 HEIGHTS_COMPARED = 7  # the latest ones
@@ -69,7 +69,7 @@ def _check_values(events: Events, subjects: np.ndarray, plan: Plan, tally: Tally
     tally.drop(measured & np.isnan(value), "no numeric value")
     tally.drop(measured & ((value == SENTINELS[0]) | (value == SENTINELS[1])), "sentinel value")
     zeros = np.flatnonzero(value == 0)
-    tally.drop(zeros[CAN_BE_ABSENT[kind[zeros]]], ABSENT)
+    tally.drop(zeros[ZERO_IS_ABSENT[kind[zeros]]], ABSENT)
     _read_without_units(events, plan, tally)
     _drop_missing_codes(events, plan, tally)
     if plan.in_feet.any():  # 5.11 and 5.5 may be feet and inches, and 5.92 cannot be

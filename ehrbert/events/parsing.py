@@ -135,14 +135,17 @@ class Numbers(NamedTuple):
     remark: pa.Array
     second: np.ndarray | None = None  # the 65 of 111/65
     is_bound: np.ndarray | None = None  # marks the 14 of >14
+    words: pa.Array | None = None  # a short cell that is no number, such as "former smoker", in lower case
 
     @property
-    def is_answer(self) -> pa.Array:
-        """Marks yes and no."""
-        return pc.is_in(self.remark, pa.array(["yes", "no"]))
+    def is_yes_or_no(self) -> pa.Array:
+        """Marks what says whether something is present. "Never" is one of several answers, as of smoking."""
+        found = pc.is_in(self.remark, pa.array(["yes", "no"]))
+        return found if self.words is None else pc.and_not(found, pc.is_in(self.words, pa.array(["never"])))
 
 
 BOUND_SIGNS = "<>≤≥"
+LONGEST_ANSWER = 60  # characters; a longer text is a note
 _PLAIN_NUMBER = r"^-?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _NUMBER = re.compile(rf"([{BOUND_SIGNS}]=?|=)?\s*([-+]?[.,]?[0-9](?:[0-9.,' ]*[0-9])?)([eE][-+]?[0-9]+)?\s*(.*)")
 _PAIR = re.compile(r"([0-9]{2,3}(?:\.[0-9]+)?) ?/ ?([0-9]{2,3}(?:\.[0-9]+)?) ?(?:mm ?\[?hg\]?)?", re.IGNORECASE)
@@ -183,7 +186,19 @@ def numbers(column: pa.Array, name: str, notation: Notation) -> Numbers:
     is_bound = np.zeros(len(value), bool)
     is_bound[odd] = [cell.startswith(tuple(BOUND_SIGNS)) or cell.endswith("+") for cell in spelt]
     is_bound &= ~np.isnan(value)
-    return Numbers(value[index], pa.array(remark, pa.string()).take(index), second[index], is_bound[index])
+    words = np.full(len(value), None)
+    words[odd] = [
+        as_answer(cell) if said in ("yes", "no", "text") else None
+        for cell, said in zip(spelt, remark[odd], strict=True)
+    ]
+    remarks, answers = (pa.array(cells, pa.string()).take(index) for cells in (remark, words))
+    return Numbers(value[index], remarks, second[index], is_bound[index], answers)
+
+
+def as_answer(text: str) -> str | None:
+    """One spelling of an answer in words. None for a note, and for a date, a time or another figure."""
+    text = " ".join(text.casefold().split())
+    return text if len(text) <= LONGEST_ANSWER and re.search(r"[^\W\d_]{2}|^[^\W\d_][+-]?$", text) else None
 
 
 def or_written(values: Numbers, text: pa.Array, name: str, notation: Notation) -> Numbers:
@@ -198,6 +213,7 @@ def or_written(values: Numbers, text: pa.Array, name: str, notation: Notation) -
         pc.coalesce(written.remark, values.remark),
         values.second if written.second is None else written.second,
         np.logical_or.reduce(marks) if marks else None,
+        values.words if written.words is None else written.words,
     )
 
 

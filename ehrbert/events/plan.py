@@ -7,11 +7,23 @@ import numpy as np
 
 from ehrbert.errors import InputError
 from ehrbert.events.rows import DEATH_CODE, FACTS, Term
-from ehrbert.events.spelling import is_death, spell_unit
+from ehrbert.events.spelling import ANSWERED, asks_demographics, is_death, spell_unit
 from ehrbert.events.targets import Targets, conversion, spans_without_unit
 
 # Events of one moment are sorted in this order. The first two kinds are counted but never become events.
-KINDS = ("person", "row", *FACTS[:4], "visit", "condition", "drug", "measurement", "other", "death")
+KINDS = (
+    "person",
+    "row",
+    *FACTS[:4],
+    "visit",
+    "condition",
+    "drug",
+    "measurement",
+    "procedure",
+    "observation",
+    "other",
+    "death",
+)
 KEPT = "kept"
 WRONG_UNIT = "unit cannot be converted"
 SENTINELS = (9_999_999, 10_000_000)
@@ -29,6 +41,15 @@ class Rule(NamedTuple):
     basis: str = "stated"  # how that unit is known: stated, usual, inferred or derived
     sitting: str | None = None
     code_unit: str | None = None  # the unit that the code itself implies
+
+
+def _observation(term: Term) -> Rule:
+    """A question with its answer is one code."""
+    problem = term.problem or (None if term.code else "no code")
+    if asks_demographics(term.code, term.description, *term.aliases):  # or `--without race` could not keep its word
+        problem = problem or "asks about sex, race or ethnicity"
+    code = f"{term.code}{ANSWERED}{term.answer}" if term.answer else term.code
+    return Rule(term._replace(kind="observation", code=code), problem)
 
 
 class Plan:
@@ -68,12 +89,16 @@ class Plan:
             match = self.targets.match(term.code, term.aliases)
         if match is None and term.kind == "measurement" and term.code and term.code.startswith("SOURCE/"):
             match = self.targets.match(term.code.removeprefix("SOURCE/"))  # a name, where the source gives no code
+        if match is None and term.answer is not None:
+            return _observation(term)
         if match is None:
             problem = "not a target" if term.only_as_target else term.problem
             missing = "no code" if term.code is None and term.kind not in KINDS[:2] else None
             return Rule(term, problem or missing, unit=unit if term.kind == "measurement" else None)
         entry = self.targets.entries[match.target]
         term = term._replace(kind="measurement")
+        if term.answer:
+            term = term._replace(problem=term.problem or "value is not a number")
         unit = None if unit and re.fullmatch(r"\{.*\}", unit) else unit  # only a remark, such as {ratio}
         unit = unit or match.unit or spell_unit(self._units.get(entry["name"]))
         if unit:

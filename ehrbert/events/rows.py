@@ -20,6 +20,7 @@ FACTS = ("sex", "race", "ethnicity", "birth", "death")
 BIRTH_CODE, DEATH_CODE = "MEDS_BIRTH", "MEDS_DEATH"
 ROUGH, AT_LATEST = 1, 2  # the second comes from an age that may have been capped, as 90 often is
 ABSENT = "marked as absent"
+CAN_BE_ABSENT = ("condition", "drug", "procedure", "death")
 SYSTOLIC, DIASTOLIC = "LOINC/8480-6", "LOINC/8462-4"
 
 
@@ -39,6 +40,7 @@ class Term(NamedTuple):
     description: str | None = None
     only_as_target: bool = False
     is_bound: bool = False  # its values are limits, as in >14
+    answer: str | None = None  # a code or words in place of a number; "" where the code itself is the finding
 
 
 class Rows(NamedTuple):
@@ -99,13 +101,15 @@ def readings(
     """Rows that may carry a value. A blood pressure written as 111/65 becomes two."""
     paired: list[bool] = []
 
-    def with_remark(remark: str | None, is_bound: bool | None, *cells: Any) -> Term:
+    def with_remark(remark: str | None, is_bound: bool | None, words: str | None, *cells: Any) -> Term:
         term = make_term(*cells)
         term = term._replace(is_bound=True) if is_bound else term
         paired.append(remark == "pair" and not term.problem and any(map(is_blood_pressure, (term.code, *term.aliases))))
         if paired[-1]:
             return Term(term.table, "measurement", SYSTOLIC, "mm[Hg]")
-        if remark == "no" and not term.problem and term.kind in ("condition", "drug", "other", "death"):
+        if term.answer or (words and not term.unit and term.kind in ("measurement", "observation")):
+            return term._replace(answer=term.answer or words)
+        if remark == "no" and not term.problem and term.kind in (*CAN_BE_ABSENT, "other"):
             return term._replace(problem=ABSENT)
         if remark is None or term.problem or term.kind in (*FACTS, "visit"):
             return term
@@ -114,7 +118,8 @@ def readings(
         return term._replace(unit=remark)
 
     is_bound = pa.nulls(len(subject)) if values.is_bound is None else pa.array(values.is_bound)
-    first = rows(subject, time, with_remark, [values.remark, is_bound, *fields], value=values.value, visit=visit)
+    remarks = [values.remark, is_bound, pa.nulls(len(subject)) if values.words is None else values.words]
+    first = rows(subject, time, with_remark, [*remarks, *fields], value=values.value, visit=visit)
     if values.second is None or not any(paired):
         return first
     chosen = np.array(paired)[first.records["term"]]

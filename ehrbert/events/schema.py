@@ -7,9 +7,11 @@
 | code | `MEDS_BIRTH`, `MEDS_DEATH`, `SEX//female`, `VISIT//inpatient`, `SNOMED/44054006`, or a table's own text |
 | numeric_value | Set for every measurement, and for nothing else |
 | unit | A measurement's unit, in UCUM where it is known. A target is always in the catalogue's unit |
-| kind | birth, death, sex, race, ethnicity, visit, condition, drug, measurement or other |
+| kind | birth, death, sex, race, ethnicity, visit, condition, drug, measurement, procedure, observation or other |
 | visit_id | Equal for one person's events of one visit. Null where the source gives none, or it points nowhere |
 | end | For an inpatient or emergency visit, a time on its last day, where the source gives that |
+
+An observation's code ends in its answer, if it has one: `LOINC/72166-2=SNOMED/8517006`, `smoking=former`.
 
 Sex, race and ethnicity have a time if they were first stated after the person's first day.
 

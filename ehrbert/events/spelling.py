@@ -8,6 +8,7 @@ from unicodedata import normalize
 BLANK = frozenset({"", "na", "n/a", "#n/a", "nan", "nat", "null", "none", "<na>", "\\n", ".", "-", "--", "?"})
 YES = frozenset({"yes", "y", "true", "present", "dead", "died", "deceased", "expired"})
 NO = frozenset({"no", "n", "false", "absent", "negative", "never", "denied", "alive", "living"})
+ANSWERED = "="  # between an observation's question and its answer
 
 # UCUM code: other spellings, and OMOP concepts as OMOP/id.
 UNITS = {
@@ -157,12 +158,27 @@ def is_death(code: str | None) -> bool:
     return bool(code and _DEATH.fullmatch(code))
 
 
+# By name, by LOINC or SNOMED code, and as All of Us asks.
+_DEMOGRAPHIC_QUESTION = re.compile(
+    r"(?i)(?<![a-z])(race|ethnic(ity)?|hispanic|gender|sex)(?![a-z])"
+    r"|\b(32624-9|46098-0|56050-8|56051-6|69490-1|72826-1|76689-9|76691-5|103579009|397731000|364699009)$"
+    r"|^OMOP/(1586140|1585845|1585838|4013886|3046853)$|(white|black|asian|aian|mena|nhpi|hispanic)specific"
+)
+
+
+def asks_demographics(*names: str | None) -> bool:
+    """Whether any of an observation's codes and descriptions asks for sex, gender, race or ethnicity."""
+    return any(name and _DEMOGRAPHIC_QUESTION.search(name) for name in names)
+
+
 _KINDS = {
+    "procedure": r"procedure|cpt|hcpcs|icd-?(10-?pcs|9-?proc)",
     "drug": r"rxnorm|ndc|atc|cvx|drug|medication|prescription|infusion_start|med\b|rx\b",
     "condition": r"icd-?(9|10|11)?(cm|gm)?\b|snomed|condition|diagnos|dx\b|problem",
     "measurement": r"measurement|loinc|lab\b|labs\b|laboratory|vital",
     "visit": r"visit(s|_occurrence|_detail)?\b|encounters?\b|hospital_admission|ed_registration",
-    "other": r"procedure|observation|device|note|other",
+    "observation": r"observation|survey|social.?history",
+    "other": r"device|note|other",
 }
 _KIND = re.compile("|".join(f"(?P<{kind}>{pattern})" for kind, pattern in _KINDS.items()), re.IGNORECASE)
 

@@ -131,13 +131,13 @@ def long_rows(columns: Columns, table: str, notation: Notation) -> Rows:
             return Term(table, kind, spell_category(kind, code))
         if is_death(code) or is_death(word(stated_kind)):
             return Term(table, "death", DEATH_CODE)
-        if kind not in ("drug", "condition"):
+        if kind not in ("drug", "condition", "procedure"):
             system = kind_named(code) if code and re.search("[/:|]", code) else None
             is_result = has_value or spell_unit(word(unit)) or system == "measurement" or _LOINC.fullmatch(code or "")
-            kind = "drug" if system == "drug" else "measurement" if is_result else kind or "condition"
+            kind = system if system in ("drug", "procedure") else "measurement" if is_result else kind or "condition"
         return Term(table, kind, code, word(unit), aliases=aliases)
 
-    has_value = pc.or_(pa.array(~np.isnan(values.value)), pc.and_not(values.remark.is_valid(), values.is_answer))
+    has_value = pc.or_(pa.array(~np.isnan(values.value)), pc.and_not(values.remark.is_valid(), values.is_yes_or_no))
     fields = [columns["code"], columns["unit"], columns["kind"], columns["vocabulary"], has_value]
     events = readings(subject, time, term, fields, values, visit_ids(columns["visit_id"]))
     ends = columns["visit_end"] if "date" in columns else pa.nulls(len(time))
@@ -152,7 +152,7 @@ def meds_rows(
     values = or_written(values, columns["text_value"], "text_value", notation)
     sexes = []
 
-    def term(code: Any, unit: Any, stated_kind: Any, origin: Any, has_value: bool) -> Term:
+    def term(code: Any, unit: Any, stated_kind: Any, origin: Any, has_value: bool, has_words: bool) -> Term:
         code = word(code)
         if code is None:
             return Term(table, "other")
@@ -173,15 +173,22 @@ def meds_rows(
         else:
             named = (kind_named(name) for name in (word(origin), code, *aliases))
             kind = next(filter(None, named), "other")
-            if kind in ("measurement", "other") or (has_value and head == "SNOMED" and not origin):
-                kind = "measurement" if has_value else "other"
+            if kind in ("measurement", "observation", "other") or (has_value and head == "SNOMED" and not origin):
+                kind = "measurement" if has_value else "observation" if has_words or kind == "observation" else "other"
+            elif kind == "procedure" and has_value:
+                kind = "measurement"
         if kind == "visit":
             return Term(table, kind, spell_category(kind, head, tail, tail.rpartition("/")[2]))
         pieces = code.split("//")
         unit = spell_unit(word(unit)) or (pieces[2] if head == "LAB" and len(pieces) == 3 else None)
-        return Term(table, kind, code, unit, aliases=aliases)
+        return Term(table, kind, code, None if kind == "observation" and has_words else unit, aliases=aliases)
 
-    fields = [columns["code"], columns["unit"], columns["kind"], columns["table"], pa.array(~np.isnan(values.value))]
+    has_words = pa.nulls(len(values.value)) if values.words is None else values.words.is_valid()
+    fields = [
+        *(columns[name] for name in ("code", "unit", "kind", "table")),
+        pa.array(~np.isnan(values.value)),
+        has_words,
+    ]
     (subject, people), time = people_in(columns["subject_id"], "subject_id"), times(columns["time"], "time", notation)
     found = readings(subject, time, term, fields, values, visit_ids(columns["visit_id"]))
     check_sex_codes(sexes)

@@ -15,6 +15,7 @@ PROCESS = ("mean", "log_sd", "erratic")  # the Gaussian process's, for each targ
 SERIES = ("last", "mean", "recent", "lasting", "shrunk", "fresh", "robust", "slope", "spread", "seen", "since", "count")
 OF_CODE = ("ever", "recent", "new")
 SETTING = ("sex", "age_by_sex", "years_ahead")
+YEARS_UNIT = 2  # `years_ahead` is the horizon less the scored one, over this
 PERSON = ("age", "age_squared", "record_years", "visits", "recent_visits", "since_visit", "at_visit")
 # These follow PERSON as linear splines, so that a linear model can bend.
 KNOTS = {
@@ -78,9 +79,3 @@ class SummaryColumns:
         names: list[Column] = [("process", part, self.targets[target]) for part in PROCESS if self.has_process]
         names += [("series", key, part) for key in self.measurements[target : target + 1] for part in SERIES]
         return list(map(self.names.index, names))
-
-    def own(self, target: int) -> list[int]:
-        """NUM_OWN_COLUMNS places: `history_of`, and the person's basic facts. The process stands in for no series."""
-        names = [*product(["setting"], SETTING), *product(["person"], PERSON)]
-        filling = [] if self.measurements else [self.process_mean(target)] * len(SERIES)
-        return [*self.history_of(target), *filling, *map(self.names.index, names)]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ehrbert.features.columns import KNOTS, OF_CODE, PERSON, SERIES, SETTING, SummaryColumns
+from ehrbert.features.columns import KNOTS, OF_CODE, PERSON, SERIES, SETTING, YEARS_UNIT, SummaryColumns
 from ehrbert.features.gaussian_process import GaussianProcess, ProcessScale
 from ehrbert.features.tokens import Concepts, Readings, category_ids
 from ehrbert.timeline.arrays import chunks, expand, run_starts
@@ -87,7 +87,7 @@ class Summariser:
     ) -> dict[str, np.ndarray]:
         """The blocks that need no pass over each window's readings."""
         (age, _, sex), categories = covariates.T, self.columns.categories
-        setting = {"sex": sex, "age_by_sex": age * sex, "years_ahead": (windows.years - self.gap_years) / 2}
+        setting = {"sex": sex, "age_by_sex": age * sex, "years_ahead": (windows.years - self.gap_years) / YEARS_UNIT}
         return {
             "setting": np.stack([setting[name] for name in SETTING], axis=1),
             "person": summarise_person(readings, windows, age),

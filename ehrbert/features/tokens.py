@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ehrbert.events.spelling import spell_unit
+from ehrbert.events.spelling import ANSWERED, NO, spell_unit
+from ehrbert.features.icd import icd_prefixes
 from ehrbert.timeline.arrays import expand, first_of_run, means_by_key, run_starts
 from ehrbert.timeline.records import DEMOGRAPHICS, Records
 from ehrbert.timeline.windows import YEAR, Windows, timeline_key
@@ -24,10 +25,11 @@ SPECIAL_TOKENS = {
 }
 PAD, UNK, CLS, SEP, END, MASK = range(len(SPECIAL_TOKENS))
 FIRST_CODE = len(SPECIAL_TOKENS)
-INPUT_OF_KIND = {"condition": "conditions", "drug": "drugs", "measurement": "measurements", "other": "conditions"}
+CODED_INPUTS = ("conditions", "drugs", "procedures", "observations")
+INPUT_OF_KIND = {name.removesuffix("s"): name for name in (*CODED_INPUTS, "measurements")} | {"other": "conditions"}
 TOKEN_INPUTS = ("input_ids", "attention_mask", "age_ids", "visit_ids", "values", "times")  # each [people, tokens]
 STAY_DAYS = 30  # a stay, or a run of consecutive days, gives each code once in this many days
-STAY_TOKENS = 64  # and, targets aside, at most this many tokens
+STAY_TOKENS = 64  # and, targets aside, at most this many tokens, where each token is a position
 VALUE_LIMIT = 6.0  # standard deviations
 
 
@@ -44,6 +46,12 @@ def code_digest(code: str) -> str:
 def decile_tokens(name: str, edges: list[float]) -> list[str]:
     """`name 30` is a value between the third and the fourth decile. Deciles that tie share the token of the highest."""
     return [f"{name} {10 * decile}" for decile in range(len(edges) + 1)]
+
+
+def tokens_of(measurement: dict[str, Any]) -> list[str]:
+    """One for each decile, or one in all for a model that reads the value as a number alone."""
+    name = measurement_name(measurement["code"], measurement["unit"])
+    return [measurement["token"]] if "token" in measurement else decile_tokens(name, measurement["edges"])
 
 
 @dataclass
@@ -75,6 +83,7 @@ class Concepts:
         self.index: dict[tuple[str, str | None], list[int]] = {}
         self.mean, self.std = np.zeros(len(self.names)), np.ones(len(self.names))
         self.is_target = np.zeros(len(self.names), dtype=bool)
+        self.jump = np.full(len(self.names), np.inf)
         self.edges = np.full((len(self.names), 9), np.inf, dtype=np.float32)
         self.tokens = np.zeros((len(self.names), 10), dtype=np.int32)
         self._lookup: tuple[Any, np.ndarray, np.ndarray] = (None, np.empty(0), np.empty(0))
@@ -83,9 +92,11 @@ class Concepts:
                 self.index[code, entry["unit"]] = [number]
                 self.index.setdefault((code, spell_unit(entry["unit"]) or ""), [number])  # if it is spelt otherwise now
             self.mean[number], self.std[number], self.is_target[number] = entry["mean"], entry["std"], entry["target"]
-            self.edges[number, : len(entry["edges"])] = entry["edges"]
-            tokens = [vocab[token] for token in decile_tokens(self.names[number], entry["edges"])]
+            self.jump[number] = entry.get("jump", np.inf)
+            tokens = [vocab[token] for token in tokens_of(entry)]
+            self.edges[number, : len(tokens) - 1] = entry["edges"][: len(tokens) - 1]
             self.tokens[number, : len(tokens)] = tokens
+        self.icd = {entry["icd"]: [number] for number, entry in enumerate(codes, len(measurements)) if "icd" in entry}
         for number, entry in enumerate(codes, len(measurements)):
             self.tokens[number] = vocab[entry["token"]]
             for code in entry["members"]:
@@ -93,8 +104,18 @@ class Concepts:
 
     def of_items(self, records: Records) -> list[list[int]]:
         """The concepts of each item: none if it is unknown, several for a combination drug."""
-        keys = [(code, unit if kind == "measurement" else None) for code, unit, kind in records.items]
-        return [self.index.get((code, unit)) or self.index.get((code_digest(code), unit), []) for code, unit in keys]
+        return [self._of_item(*item) for item in records.items]
+
+    def _of_item(self, code: str, unit: str, kind: str) -> list[int]:
+        if kind == "measurement":
+            return self.index.get((code, unit), [])
+        if found := self.index.get((code, None)) or self.index.get((code_digest(code), None)):
+            return found
+        question, _, answer = code.partition(ANSWERED)
+        if kind == "observation" and answer and answer not in NO:  # a model of format 1 knows only the question
+            return self.index.get((question, None), [])
+        prefixes = icd_prefixes(code, INPUT_OF_KIND.get(kind, "")) if self.icd else []
+        return next((self.icd[prefix] for prefix in prefixes if prefix in self.icd), [])
 
     def lookup(self, records: Records) -> tuple[np.ndarray, np.ndarray]:
         """`of_items` end to end, and each item's bounds there. It is kept, since the parts of a source share items."""
@@ -129,7 +150,7 @@ class Concepts:
         return scores.clip(-VALUE_LIMIT, VALUE_LIMIT)
 
 
-def thin_stays(readings: Readings, is_target: np.ndarray) -> np.ndarray:
+def thin_stays(readings: Readings, is_target: np.ndarray, most: float) -> np.ndarray:
     """The readings that become tokens. Each choice looks only backwards, so later events never change it."""
     apart = np.diff(readings.day, prepend=readings.day[:1]) > 1
     starts = run_starts(readings.person) | (run_starts(readings.visit) & apart)
@@ -140,7 +161,7 @@ def thin_stays(readings: Readings, is_target: np.ndarray) -> np.ndarray:
     is_first[order] = run_starts(key[order])
     rows = np.flatnonzero(is_first)
     place = np.arange(len(rows)) - first_of_run(run_starts(block[rows]))
-    return rows[(place < STAY_TOKENS) | is_target[readings.concept[rows]]]
+    return rows[(place < most) | is_target[readings.concept[rows]]]
 
 
 @dataclass
@@ -157,9 +178,15 @@ class Sequences:
 
     @classmethod
     def from_readings(
-        cls, readings: Readings, concepts: Concepts, birth: np.ndarray, windows: Windows, max_tokens: int
+        cls,
+        readings: Readings,
+        concepts: Concepts,
+        birth: np.ndarray,
+        windows: Windows,
+        max_tokens: int,
+        stay_tokens: float,
     ) -> "Sequences":
-        readings = readings[thin_stays(readings, concepts.is_target)]
+        readings = readings[thin_stays(readings, concepts.is_target, stay_tokens)]
         measured = np.flatnonzero(readings.concept < concepts.num_measurements)
         values, concept = readings.value[measured], readings.concept[measured]
         decile = np.zeros(len(readings.day), dtype=np.int8)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from ehrbert.features.gaussian_process import FADED, JITTER, NUM_BINS, NUM_MEAN_TERMS, Cells, GaussianProcess
+from ehrbert.features.outliers import damp_outliers
 from ehrbert.features.summaries import Summariser
 from ehrbert.timeline.records import Records
 from ehrbert.timeline.windows import Windows
@@ -71,7 +72,7 @@ def _histories(summariser: Summariser, records: Records, windows: Windows) -> Ce
     shape = len(windows), len(summariser.columns.targets) * NUM_BINS
     cells = Cells(torch.zeros(shape, dtype=torch.long), *torch.zeros(3, *shape))
     for rows, part, own in records.histories(windows):
-        readings = summariser.of_targets(summariser.concepts.read(part))
+        readings = damp_outliers(summariser.of_targets(summariser.concepts.read(part)), summariser.concepts.jump)
         for name, column in vars(summariser.scale.history(readings, own)).items():
             getattr(cells, name)[rows, : column.shape[1]] = column
     return cells

@@ -1,4 +1,4 @@
-"""Fit a processor: vocabulary, deciles and scales, from the histories and labels of the training people alone."""
+"""Fit a processor: vocabulary, deciles and scales, from the records and labels of the training people alone."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -14,7 +14,16 @@ from transformers import PreTrainedTokenizerFast
 
 from ehrbert.clinical.grouping import group_codes, group_drugs
 from ehrbert.errors import EHRBertError
-from ehrbert.features.tokens import INPUT_OF_KIND, SPECIAL_TOKENS, decile_tokens, measurement_name
+from ehrbert.features.icd import icd_prefixes
+from ehrbert.features.outliers import in_series
+from ehrbert.features.tokens import (
+    CODED_INPUTS,
+    INPUT_OF_KIND,
+    SPECIAL_TOKENS,
+    STAY_TOKENS,
+    measurement_name,
+    tokens_of,
+)
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.study import Study
 from ehrbert.timeline.arrays import ColumnBuffer, run_starts
@@ -25,7 +34,7 @@ MIN_PEOPLE = 21  # anything held by fewer could single someone out
 MIN_LABELS = 30  # training people with a label, for a target to be learnt
 TAIL_PEOPLE = 10  # no decile edge lies among this many of the lowest or the highest values
 OUTLIERS = 3  # at least this many values at each end are pulled in, before a mean is taken
-MAX_MEASUREMENTS = 200
+JUMP_PEOPLE, JUMP_QUANTILE = 20_000, 0.95
 FIRST_LOCAL_CONCEPT = 2_000_000_000  # OMOP's range for a site's own concepts
 
 
@@ -36,14 +45,19 @@ class InputSettings:
     Args:
         without: Inputs to leave out.
         scaling: Of the targets: "minmax" or "standard".
-        vocabulary_size: The most condition groups, and the most drug ingredients.
+        vocabulary_size: The most tokens for each kind of code, such as conditions.
+        max_measurements: The most measurements, besides the targets.
         max_tokens: The longest input.
+        positions: "tokens" or "visits", as in `EHRBertConfig`. A model of visits is fitted to whole records, reads
+            values as numbers and not as deciles, damps their outliers, and groups ICD codes by their prefixes.
     """
 
     without: tuple[str, ...] = ()
     scaling: str = "minmax"
     vocabulary_size: int = 500
+    max_measurements: int = 200
     max_tokens: int = 512
+    positions: str = "tokens"
 
 
 class Holders(NamedTuple):
@@ -56,11 +70,17 @@ class Holders(NamedTuple):
 def fit_processor(study: Study, train: np.ndarray, settings: InputSettings) -> EHRBertProcessor:
     """`train` marks the training people."""
     cohort, records = study.cohort, study.cohort.records
-    histories = cohort.histories(train)
+    by_visit = settings.positions == "visits"
+    histories = cohort.whole_records(train) if by_visit else cohort.histories(train)
     targets = fit_targets(study, train, settings.scaling)
     found = _find_holders(records, histories, settings.without)
-    measurements = [] if "measurements" in settings.without else _fit_measurements(study, found, targets)
-    codes = _fit_codes(study, found, settings.vocabulary_size)
+    measurements = (
+        []
+        if "measurements" in settings.without
+        else _fit_measurements(study, found, targets, settings.max_measurements)
+    )
+    measurements = list(map(with_one_token, measurements)) if by_visit else measurements
+    codes = _fit_codes(study, found, settings.vocabulary_size, by_prefix=by_visit)
     categories = {}
     for name in DEMOGRAPHICS:
         counts = pd.Series(records.demographic(name, histories)).value_counts()
@@ -77,7 +97,28 @@ def fit_processor(study: Study, train: np.ndarray, settings: InputSettings) -> E
         without=list(settings.without),
         max_tokens=settings.max_tokens,
         readings=cohort.design.readings,
+        stay_tokens=None if by_visit else STAY_TOKENS,
     )
+
+
+def with_one_token(measurement: dict[str, Any]) -> dict[str, Any]:
+    return measurement | {"token": f"{measurement_name(measurement['code'], measurement['unit'])} value"}
+
+
+def add_jumps(processor: EHRBertProcessor, records: Records, windows: Windows) -> None:
+    """Give each measurement its `jump`: a change from one reading to the next that few people's latest exceeds."""
+    concepts, latest = processor.concepts, ColumnBuffer()
+    for _, part, _ in records.histories(windows[:: len(windows) // JUMP_PEOPLE + 1]):
+        readings = concepts.read(part)
+        rows, earlier = in_series(readings, readings.concept < concepts.num_measurements)
+        last = np.flatnonzero((earlier > 0) & (np.roll(earlier, -1) == 0))
+        change = np.abs(readings.value[rows[last]] - readings.value[rows[last - 1]])
+        latest.add(concept=readings.concept[rows[last]], change=change)
+    for concept, changes in pd.DataFrame(latest.columns()).groupby("concept")["change"]:
+        if len(changes) >= 2 * MIN_PEOPLE:
+            level = min(JUMP_QUANTILE, 1 - TAIL_PEOPLE / len(changes))
+            if jump := rounded(changes.quantile(level), 2):
+                processor.measurements[concept]["jump"] = concepts.jump[concept] = jump
 
 
 def _find_holders(
@@ -104,7 +145,7 @@ def _find_holders(
 def build_tokenizer(measurements: list[dict[str, Any]], codes: list[dict[str, Any]]) -> PreTrainedTokenizerFast:
     tokens = dict.fromkeys(SPECIAL_TOKENS.values())
     for entry in measurements:
-        tokens |= dict.fromkeys(decile_tokens(measurement_name(entry["code"], entry["unit"]), entry["edges"]))
+        tokens |= dict.fromkeys(tokens_of(entry))
     for entry in codes:
         while entry["token"] in tokens:  # a user's code may be spelt like a special token or a decile
             entry["token"] += "'"
@@ -157,7 +198,7 @@ def fit_targets(study: Study, train: np.ndarray, scaling: str) -> list[dict[str,
 
 
 def _fit_measurements(
-    study: Study, found: dict[tuple[str, str, str], Holders], targets: list[dict[str, Any]]
+    study: Study, found: dict[tuple[str, str, str], Holders], targets: list[dict[str, Any]], most: int
 ) -> list[dict[str, Any]]:
     ids = study.concept_ids
     common = {
@@ -174,7 +215,7 @@ def _fit_measurements(
             else {"mean": target["offset"], "std": target["scale"], "edges": []}
         )
         fitted.append({"code": code, "unit": unit, "target": True, "aliases": []} | scales)
-    for code, unit in sorted(common, key=lambda key: -len(common[key]))[:MAX_MEASUREMENTS]:
+    for code, unit in sorted(common, key=lambda key: -len(common[key]))[:most]:
         fitted.append(
             {"code": code, "unit": unit, "target": False, "aliases": _aliases(code, ids)}
             | measurement_scales(common[code, unit])
@@ -191,11 +232,13 @@ def measurement_scales(values: np.ndarray) -> dict[str, Any]:
     return {"mean": rounded(trimmed.mean()), "std": rounded(trimmed.std()) or 1.0, "edges": edges}
 
 
-def _fit_codes(study: Study, found: dict[tuple[str, str, str], Holders], size: int) -> list[dict[str, Any]]:
+def _fit_codes(
+    study: Study, found: dict[tuple[str, str, str], Holders], size: int, *, by_prefix: bool
+) -> list[dict[str, Any]]:
     hierarchy, ids = study.data.hierarchy, study.concept_ids
     fitted = []
-    for kind, group in (("conditions", group_codes), ("drugs", group_drugs)):
-        parts = defaultdict(list)
+    for kind in CODED_INPUTS:
+        group, parts = group_drugs if kind == "drugs" else group_codes, defaultdict(list)
         for (code, _, item_kind), held in found.items():
             if INPUT_OF_KIND[item_kind] == kind:
                 parts[code].append(held.person)
@@ -209,15 +252,40 @@ def _fit_codes(study: Study, found: dict[tuple[str, str, str], Holders], size: i
         cut_down = _shows_who_holds_what(parents, set(holders))
         common = {code for code, people in holders.items() if len(people) >= MIN_PEOPLE}
         own = {code for code in {*holders, *parents} - common if ids.get(code, 0) >= FIRST_LOCAL_CONCEPT}
-        holders = {code: people for code, people in holders.items() if code in common or not (cut_down or code in own)}
+        icd = {code: icd_prefixes(code, kind) for code in holders if by_prefix and code not in parents}
+        icd = {code: prefixes for code, prefixes in icd.items() if prefixes}
+        by_icd, icd_parents = _under_prefixes(icd, holders)
+        holders = {
+            code: people
+            for code, people in holders.items()
+            if code not in icd and (code in common or not (cut_down or code in own))
+        } | by_icd
+        spellings = defaultdict(list)
+        for code in sorted(common & icd.keys()):
+            spellings[icd[code][0]].append(code)
         if cut_down:
             parents = _above(holders, parents)
-        for token, members in group(holders, dict(parents), size, MIN_PEOPLE).items():
+        for token, members in group(holders, dict(parents) | icd_parents, size, MIN_PEOPLE).items():
             people = len(_union([holders[code] for code in members if code in holders]))
+            entry = {"token": token, "kind": kind}
+            if token in icd_parents:  # its narrower codes are found by rule, so no rare one is listed
+                members = spellings[token]
+                entry |= {"token": [*members, token][0], "icd": token}
             shown = (code for code in members if code == token or code in common or not (cut_down or code in own))
             listed = [name for code in shown for name in (code, *_aliases(code, ids))]
-            fitted.append((-people, token, {"token": token, "kind": kind, "members": listed}))
+            fitted.append((-people, token, entry | {"members": listed}))
     return [entry for *_, entry in sorted(fitted, key=lambda row: row[:2])]
+
+
+def _under_prefixes(
+    prefixes: dict[str, list[str]], holders: dict[str, np.ndarray]
+) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
+    """The holders of each ICD code however it is spelt, and the parents of it and of each of its `prefixes`."""
+    people, parents = defaultdict(list), {}
+    for code, chain in prefixes.items():
+        people[chain[0]].append(holders[code])
+        parents |= {prefix: chain[place : place + 1] for place, prefix in enumerate(chain, 1)}
+    return {code: _union(parts) for code, parts in people.items()}, parents
 
 
 def _union(people: list[np.ndarray]) -> np.ndarray:

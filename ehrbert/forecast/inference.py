@@ -34,6 +34,8 @@ class Regressor(Protocol):
 
 def cells_of(length: Any, config: EHRBertConfig) -> Any:
     """The numbers in one record's widest activations: its queries, keys and values, and its attention weights."""
+    if config.positions == "visits":  # only the embeddings are of tokens, and no attention weights are kept
+        return length * 2 * config.hidden_size
     return length * (3 * config.hidden_size + config.num_attention_heads * length)
 
 

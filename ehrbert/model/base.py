@@ -10,7 +10,8 @@ from transformers import initialization as init
 
 from ehrbert.errors import CheckpointError
 from ehrbert.model.configuration_ehrbert import UNRECORDED, EHRBertConfig
-from ehrbert.model.heads import EHRBertCorrectionHead, EHRBertCurves, ParallelLinear
+from ehrbert.model.heads import NUM_POWERS, EHRBertBlendHead, EHRBertCorrectionHead, EHRBertCurves, ParallelLinear
+from ehrbert.model.layers import EHRBertEmbeddings
 from ehrbert.model.objectives import Objective
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.storage.files import FORMAT_VERSION, PROCESSOR
@@ -18,6 +19,8 @@ from ehrbert.storage.remote_code import CONFIG_MODULE, MODEL_MODULE, PROCESSOR_C
 from ehrbert.storage.whole import WholeCheckpoint
 
 HEADS: dict[str, type["EHRBertPreTrainedModel"]] = {}
+
+INPUT_STD = 0.3  # of the first weights on values, related codes and times, in a model of visits
 
 Head = TypeVar("Head", bound=type["EHRBertPreTrainedModel"])
 
@@ -63,7 +66,7 @@ class EHRBertPreTrainedModel(WholeCheckpoint):
     objective: Objective
     auto_class_name: ClassVar[str] = ""
     accepts_loss_kwargs = False  # the stock `Trainer` would count NaN as a label, and all targets as one
-    is_transformer = True  # so that its batches may be padded further, or taken in parts
+    is_transformer = True  # so that its batches may be taken in parts
 
     @classmethod
     def suits(cls, config: EHRBertConfig) -> bool:
@@ -96,6 +99,19 @@ class EHRBertPreTrainedModel(WholeCheckpoint):
             init.ones_(module.scale)
         elif isinstance(module, EHRBertCurves):
             init.zeros_(module.columns)
+        elif isinstance(module, EHRBertBlendHead):
+            init.constant_(module.share, 0.5)
+            init.copy_(module.level_gain, F.pad(torch.full_like(module.level_gain[..., :1], 0.25), (0, NUM_POWERS - 1)))
+            init.constant_(module.level_prior, -0.7)
+            init.zeros_(module.linear.weight)
+        elif isinstance(module, EHRBertEmbeddings) and self.config.positions == "visits":
+            init.normal_(module.value_embeddings.weight, std=INPUT_STD)
+            if self.config.related_size:
+                init.zeros_(module.related)
+        elif isinstance(module, nn.Linear) and self.config.positions == "visits":
+            init.normal_(module.weight, std=(3 * max(module.in_features, 1)) ** -0.5)
+            if module.bias is not None:
+                init.zeros_(module.bias)
         else:
             super()._init_weights(module)
 
@@ -109,6 +125,8 @@ class EHRBertPreTrainedModel(WholeCheckpoint):
             table = self.base_model.embeddings.value_embeddings
             table.weight = nn.Parameter(F.pad(table.weight.detach(), (0, 0, 0, added)), table.weight.requires_grad)
             table.num_embeddings += added
+        if self.config.related_size:
+            self.base_model.embeddings.related = F.pad(self.base_model.embeddings.related, (0, 0, 0, added))
         if self.other_heads and (bias := self.other_heads.get("mlm_decoder.bias")) is not None:
             self.other_heads["mlm_decoder.bias"] = F.pad(bias, (0, added), value=float(bias.min()))
         return resized

@@ -26,6 +26,8 @@ class EHRBertConfig(PreTrainedConfig):
     Args:
         vocab_size: The rows of the table of tokens.
         spare_tokens: How many of them `resize_token_embeddings` added.
+        positions: What the encoder attends over. "tokens" is BERT. With "visits", a position is the sum of a visit's
+            events, and sees only those before it.
         hidden_size, num_hidden_layers, num_attention_heads, intermediate_size: The encoder's shape, as in BERT.
         hidden_dropout_prob, attention_probs_dropout_prob, initializer_range, layer_norm_eps: As in BERT.
         pad_token_id, eos_token_id, tie_word_embeddings: As in BERT.
@@ -33,10 +35,15 @@ class EHRBertConfig(PreTrainedConfig):
         max_age: Ages are embedded in quarter years up to this many years.
         num_sexes, num_races, num_ethnicities: Categories, with id 0 for "unknown". 1 leaves the input out.
         use_values: Also embed each value as a number and each event's time before the cut-off.
-        num_summaries: Width of the person's summaries, which the "correction" head reads.
+        related_size: For "visits": the length of each code's fixed vector of the company that it keeps.
+        event_dropout_prob: For "visits": the share of events that training hides.
+        num_summaries: Width of the person's summaries, which the "blend" and "correction" heads read.
         targets: Names of the forecasting model's outputs, in order.
-        head: "mtr" for shared maxout layers and then layers per target; "linear" for one layer; "correction" for a
-            linear forecast from the summaries plus the mean of `head_members` small networks.
+        head: "blend" for a weighted mean of the encoder's forecast and a linear one from the summaries; "mtr" for
+            shared maxout layers and then layers per target; "linear" for one layer; "correction" for that of format 1.
+        horizons, gap_years: For "blend": the years ahead that it learns, and the one of them that is scored.
+        years_column: For "blend": the place, among the summaries, of the horizon that is asked for.
+        target_token_ids: For "blend": each target's token, if its readings are inputs.
         head_size, maxout_pieces, head_members, head_dropout_prob: That head's width, and the rest of its shape.
         label_mean, label_std: A numeric label is predicted as `label_mean + label_std * output`.
         forecasts_in_bf16: Forecast with the encoder's products in bf16, on hardware where that is quicker.
@@ -53,6 +60,7 @@ class EHRBertConfig(PreTrainedConfig):
 
     vocab_size: int = 2048
     spare_tokens: int = 0
+    positions: str = "tokens"
     hidden_size: int = 288
     num_hidden_layers: int = 6
     num_attention_heads: int = 12
@@ -67,9 +75,15 @@ class EHRBertConfig(PreTrainedConfig):
     num_races: int = 6
     num_ethnicities: int = 5
     use_values: bool = False
+    related_size: int = 0
+    event_dropout_prob: float | int = 0.0
     num_summaries: int = 0
     targets: list[str] | None = None
     head: str = "mtr"
+    horizons: list[float | int] | None = None
+    gap_years: float | int = 3.0
+    years_column: int = 0
+    target_token_ids: list[int] | None = None
     head_size: int = 100
     maxout_pieces: int = 5
     head_members: int = 4
@@ -121,5 +135,9 @@ class EHRBertConfig(PreTrainedConfig):
             raise ValueError(f"checkpoint format {self.format_version} is newer than this release reads; upgrade it")
         if self.hidden_size % self.num_attention_heads or self.hidden_size % 2:
             raise ValueError("hidden_size must be even and a multiple of num_attention_heads")
-        if self.head not in ("mtr", "linear", "correction"):
-            raise ValueError(f"head must be 'mtr', 'linear' or 'correction', not {self.head!r}")
+        if self.head not in ("blend", "mtr", "linear", "correction"):
+            raise ValueError(f"head must be 'blend', 'mtr', 'linear' or 'correction', not {self.head!r}")
+        if self.positions not in ("tokens", "visits"):
+            raise ValueError(f"positions must be 'tokens' or 'visits', not {self.positions!r}")
+        if (self.head == "blend") != (self.positions == "visits") or (self.head == "blend" and not self.use_values):
+            raise ValueError("the head 'blend' and positions='visits' go together, and need use_values")

@@ -1,4 +1,7 @@
-"""The networks from a person's embedding to forecasts. Shapes: B people, H hidden units, S summaries, T targets."""
+"""The networks from a person's embedding to forecasts.
+
+Shapes: B people, V visits, C cut-offs, K horizons, H hidden units, S summaries, T targets.
+"""
 
 from typing import Any
 
@@ -7,11 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ehrbert.errors import EHRBertError
-from ehrbert.features.columns import NUM_OWN_COLUMNS
+from ehrbert.features.columns import NUM_OWN_COLUMNS, YEARS_UNIT
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.model.layers import Dropout, Linear
+from ehrbert.model.visits import Visits
 
 CURVE_SIZE, CURVE_MEMBERS = 32, 2
+MEMORIES = (0.5, 3.0, 30.0)  # years over which a reading's weight in a person's level fades
+NUM_POWERS = 3  # a forecast is quadratic in its horizon
 
 
 class ParallelLinear(nn.Module):
@@ -46,6 +52,54 @@ class EHRBertMultiTargetHead(nn.Module):
         return self.output(hidden).squeeze(-1).T
 
 
+class EHRBertBlendHead(nn.Module):
+    """The encoder's forecast, and a linear one from the summaries. `share` [T] is the weight of the first.
+
+    The encoder's is built like a mixed model: what the record leads one to expect, plus the person's own level, which
+    is how far their readings have lain from what the record led one to expect at the time.
+    """
+
+    def __init__(self, config: EHRBertConfig, num_targets: int) -> None:
+        super().__init__()
+        self.config, size = config, config.hidden_size
+        self.linear = nn.Linear(config.num_summaries, num_targets)
+        self.share = nn.Buffer(torch.ones(num_targets))
+        self.future = nn.Linear(size, num_targets * NUM_POWERS)
+        self.present = nn.Linear(size, num_targets)
+        self.level_gain = nn.Parameter(torch.empty(num_targets, len(MEMORIES), NUM_POWERS))
+        self.level_prior = nn.Parameter(torch.empty(num_targets, len(MEMORIES)))  # log of its weight, in readings
+
+    def forward(self, pooled: Tensor, hidden: Tensor, visits: Visits, summaries: Tensor | None) -> Tensor:
+        """[B, T] at the record's own cut-off, from `pooled` [B, H] and the visits' `hidden` [B, V, H]."""
+        if summaries is None:
+            raise EHRBertError("this model needs `summaries`, which its processor gives")
+        years = self.config.gap_years + YEARS_UNIT * summaries[:, self.config.years_column, None].float()
+        own = self.trajectories(pooled[:, None], hidden, visits, torch.zeros_like(years), years)[:, 0, 0]
+        return torch.lerp(self.linear(summaries.to(self.share.dtype)).float(), own, self.share.float())
+
+    def trajectories(self, pooled: Tensor, hidden: Tensor, visits: Visits, cutoffs: Tensor, years: Tensor) -> Tensor:
+        """[B, C, K, T]: the encoder's forecasts from `cutoffs` [B, C], for the horizons `years` [B, K] or [1, K]."""
+        terms = self.future(pooled).float().unflatten(-1, (-1, NUM_POWERS))
+        terms = terms + torch.einsum("bctm,tmp->bctp", self._levels(hidden, visits, cutoffs), self.level_gain.float())
+        horizons = self.config.horizons or [self.config.gap_years]
+        low, high = min(horizons), max(horizons)
+        ahead = (2 * years - low - high) / max(high - low, 1)
+        powers = torch.stack([torch.ones_like(ahead), 0.5 * ahead, 0.3 * (ahead**2 - 0.5)], dim=-1)
+        return powers[:, None] @ terms.mT
+
+    def _levels(self, hidden: Tensor, visits: Visits, cutoffs: Tensor) -> Tensor:
+        """[B, C, T, MEMORIES]: fading means of each target's readings less the expected ones, drawn toward 0."""
+        tokens = visits.input_ids.new_tensor(self.config.target_token_ids or [-1] * len(self.share))
+        is_reading = (visits.input_ids[..., None] == tokens) & visits.is_event[..., None]
+        count = visits.total(is_reading.float())
+        expected = self.present(F.layer_norm(hidden, hidden.shape[-1:])).float()
+        surprise = visits.total(is_reading * visits.values[..., None].float()) - count * expected
+        years, is_over = visits.before(cutoffs)
+        weights = torch.stack([(years / -memory).clamp(min=-30).exp() * is_over for memory in MEMORIES], dim=1)
+        total, weight = (weights @ torch.cat([surprise, count], -1)[:, None]).permute(0, 2, 3, 1).chunk(2, dim=2)
+        return total / (weight + self.level_prior.float().exp())
+
+
 class EHRBertCurves(nn.Module):
     """Small networks that each read one target's own summaries, where a bend is not lost among hundreds of columns."""
 
@@ -62,15 +116,9 @@ class EHRBertCurves(nn.Module):
             hidden = layer(hidden).relu()
         return self.layers[-1](hidden).view(CURVE_MEMBERS, len(self.columns), -1).mT
 
-    @torch.no_grad()
-    def shrink(self, share: Tensor) -> None:
-        """Keep `share` [T] of each target's curve."""
-        for tensor in self.layers[-1].parameters():
-            tensor.mul_(share.repeat(CURVE_MEMBERS)[:, None, None])
-
 
 class EHRBertCorrectionHead(nn.Module):
-    """A start from the summaries (a linear forecast and its curves), which several small networks each correct."""
+    """That of format 1: a linear forecast and its curves, which several small networks each correct."""
 
     def __init__(self, config: EHRBertConfig, num_targets: int) -> None:
         super().__init__()
@@ -86,32 +134,11 @@ class EHRBertCorrectionHead(nn.Module):
         self.dropout = Dropout(config.head_dropout_prob)
 
     def forward(self, pooled: Tensor, summaries: Tensor | None) -> Tensor:
-        """Each member's forecast: [members, B, T]."""
+        """[B, T]."""
         if summaries is None:
             raise EHRBertError("this model needs `summaries`, which its processor gives")
-        scores = self.dropout(self.standardise(summaries)).to(pooled.dtype)
-        hidden = F.silu(self.from_summaries(scores) + self.from_tokens(pooled))
+        scores = (summaries - self.centre) / self.scale
+        hidden = F.silu(self.from_summaries(self.dropout(scores).to(pooled.dtype)) + self.from_tokens(pooled))
         hidden = F.silu(self.hidden(hidden.unflatten(1, self.hidden.weight.shape[:2]).transpose(0, 1)))
-        return self.start(summaries) + self.output(hidden).float()
-
-    def start(self, summaries: Tensor) -> Tensor:
-        """[B, T]: the forecast before its correction."""
-        line = self.linear(summaries.to(self.centre.dtype))
-        return line.float() + self.curves(self.standardise(summaries)).float().mean(0)
-
-    def standardise(self, summaries: Tensor) -> Tensor:
-        return (summaries - self.centre) / self.scale
-
-    @torch.no_grad()
-    def prepare(self, centre: Tensor, scale: Tensor, own_columns: Tensor) -> None:
-        """Take the summaries' `centre` and `scale` [S] and each target's columns; start curves and correction at 0."""
-        self.centre[:], self.scale[:], self.curves.columns[:] = centre, scale, own_columns
-        self.output.weight.zero_()
-        self.curves.layers[-1].weight.zero_()
-        self.linear.requires_grad_(False)  # it is solved for
-
-    @torch.no_grad()
-    def shrink(self, share: Tensor) -> None:
-        """Keep `share` [T] of each target's correction."""
-        for tensor in self.output.parameters():
-            tensor.mul_(share.to(tensor))
+        start = self.linear(summaries.to(self.centre.dtype)).float() + self.curves(scores).float().mean(0)
+        return start + self.output(hidden).float().mean(0)

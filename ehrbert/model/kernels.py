@@ -55,11 +55,17 @@ def dropout(input: Tensor, p: float) -> Tensor:
 
 
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor:
-    """[B, A, Q, L]. `mask` [B, 1, 1, L] marks the keys that are not padding."""
+    """[B, A, Q, L]. `mask` [B, 1, 1, L] or [Q, L] marks the keys that may be seen."""
     scores = query * query.shape[-1] ** -0.5 @ key.mT
     if mask is not None:
         scores += torch.where(mask, 0, -torch.inf).to(scores.dtype)
     return scores.softmax(-1)
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+    """[B, A, L, D]. Padding comes last, where nothing sees it, so memory grows only with the length."""
+    with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
+        return F.scaled_dot_product_attention(query, key, value, dropout_p=p, is_causal=True)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:

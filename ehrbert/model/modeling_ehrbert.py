@@ -1,6 +1,10 @@
-"""A BERT over visits, and its heads. Shapes: B people, L tokens, H hidden units, S summaries, T targets."""
+"""A BERT over visits, and its heads.
+
+Shapes: B people, L tokens, V visits, C cut-offs, K horizons, H hidden units, S summaries, T targets.
+"""
 
 import copy
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +15,11 @@ from transformers.utils import add_start_docstrings, can_return_tuple
 from ehrbert.errors import EHRBertError
 from ehrbert.model.base import EHRBertPreTrainedModel, register_head
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
-from ehrbert.model.heads import EHRBertCorrectionHead, EHRBertMultiTargetHead
+from ehrbert.model.heads import EHRBertBlendHead, EHRBertCorrectionHead, EHRBertMultiTargetHead
 from ehrbert.model.kernels import without_autocast
-from ehrbert.model.layers import Dropout, EHRBertEmbeddings, EHRBertLayer, Linear, take_places
+from ehrbert.model.layers import Dropout, EHRBertCutoffPooler, EHRBertEmbeddings, EHRBertLayer, Linear, take_places
 from ehrbert.model.objectives import MaskedCodes, PersonLabels, TargetValues, check_shape
+from ehrbert.model.visits import Visits
 
 INPUTS = """The inputs are what the processor or `EHRBertCollator` gives. With `return_dict=False`, outputs are a tuple.
 
@@ -26,10 +31,20 @@ INPUTS = """The inputs are what the processor or `EHRBertCollator` gives. With `
         attention_mask: [B, L], 0 for padding.
         values: [B, L], each measurement as a standard score. Read with `config.use_values`, like the next.
         times: [B, L], each token's years before the cut-off.
-        summaries: [B, S], of the whole history. Only the forecaster's "correction" head reads them.
+        summaries: [B, S], of the whole history. Only the forecaster's "blend" and "correction" heads read them.
         inputs_embeds: [B, L, H], in place of the vectors of `input_ids`. Without those ids, a value is embedded as
             one of the code whose vector is nearest.
-        output_attentions, output_hidden_states: Also return those of every layer."""
+        output_attentions, output_hidden_states: Also return those of every layer, for each of `config.positions`."""
+
+
+@dataclass
+class Encoded:
+    """What the layers make of a batch. `hidden` is [B, V, H] if there are `visits`, and else of tokens."""
+
+    hidden: Tensor
+    visits: Visits | None
+    hidden_states: tuple[Tensor, ...] | None
+    attentions: tuple[Tensor, ...] | None
 
 
 def _first_token(visit_ids: Tensor | None) -> Tensor | None:
@@ -39,7 +54,10 @@ def _first_token(visit_ids: Tensor | None) -> Tensor | None:
 
 @register_head("AutoModel")
 class EHRBertModel(EHRBertPreTrainedModel):
-    """The encoder. `pooler_output` [B, H] is an embedding of each person.
+    """The encoder. `pooler_output` [B, H] is an embedding of each person at the cut-off.
+
+    Where positions are visits, `last_hidden_state` gives each event the state of its visit, and any other token, such
+    as `[CLS]`, that of the person.
 
     Args:
         config: Its shape.
@@ -51,7 +69,8 @@ class EHRBertModel(EHRBertPreTrainedModel):
         super().__init__(config)
         self.embeddings = EHRBertEmbeddings(config)
         self.layers = nn.ModuleList(EHRBertLayer(config) for _ in range(config.num_hidden_layers))
-        self.pooler = nn.Linear(config.hidden_size, config.hidden_size)
+        size = config.hidden_size
+        self.pooler = EHRBertCutoffPooler(config) if config.positions == "visits" else nn.Linear(size, size)
         self.post_init()
 
     @can_return_tuple
@@ -77,16 +96,53 @@ class EHRBertModel(EHRBertPreTrainedModel):
         places: [B, P], the only tokens that the last layer computes, and that `last_hidden_state` then holds. The
             pooler reads the first of them, which should be 0.
         """
-        ids = {"age_ids": age_ids, "visit_ids": visit_ids, "sex_ids": sex_ids, "race_ids": race_ids}
-        ids["ethnicity_ids"] = ethnicity_ids
-        for name, given in {"input_ids": input_ids if inputs_embeds is None else inputs_embeds, **ids}.items():
+        encoded = self.encode(
+            *(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times),
+            *(places, inputs_embeds, output_attentions, output_hidden_states),
+        )
+        hidden, pooled = encoded.hidden, self.pool(encoded)
+        if (visits := encoded.visits) is not None:
+            rows = (visits.visit_ids + 1) * visits.is_event
+            hidden = take_places(
+                torch.cat([pooled[:, None], hidden], 1), rows if places is None else rows.gather(1, places)
+            )
+        return BaseModelOutputWithPooling(hidden, pooled, encoded.hidden_states, encoded.attentions)
+
+    def encode(
+        self,
+        input_ids: Tensor | None,
+        age_ids: Any,
+        visit_ids: Any,
+        sex_ids: Tensor | None,
+        race_ids: Tensor | None,
+        ethnicity_ids: Tensor | None,
+        attention_mask: Tensor | None,
+        values: Any,
+        times: Any,
+        places: Tensor | None,
+        inputs_embeds: Any,
+        output_attentions: bool | None,
+        output_hidden_states: bool | None,
+    ) -> Encoded:
+        """`forward` up to the last layer, with its `input_ids`, `age_ids`, `visit_ids`, `sex_ids`, `race_ids`,
+        `ethnicity_ids`, `attention_mask`, `values`, `times`, `places`, `inputs_embeds`, `output_attentions` and
+        `output_hidden_states`.
+        """
+        config, visits = self.config, None
+        inputs = {"age_ids": age_ids, "visit_ids": visit_ids, "sex_ids": sex_ids, "race_ids": race_ids}
+        inputs |= {"ethnicity_ids": ethnicity_ids} | ({"values": values, "times": times} if config.use_values else {})
+        for name, given in {"input_ids": input_ids if inputs_embeds is None else inputs_embeds, **inputs}.items():
             if given is None:
                 raise EHRBertError(f"this model needs `{name}`, which its processor gives")
-        keep_attentions = self.config.output_attentions if output_attentions is None else output_attentions
-        keep_states = self.config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        if input_ids is None and config.use_values:
+            input_ids = self.embeddings.nearest_ids(inputs_embeds)
+        if config.positions == "visits" and input_ids is not None:
+            visits, places = Visits.of(input_ids, age_ids, visit_ids, attention_mask, values, times), None
+        keep_attentions = config.output_attentions if output_attentions is None else output_attentions
+        keep_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
         skips = places is not None and not keep_attentions and not keep_states
         mask = None if attention_mask is None else attention_mask.bool()[:, None, None]
-        hidden = self.embeddings(input_ids, **ids, values=values, times=times, inputs_embeds=inputs_embeds)
+        hidden = self.embeddings(input_ids, **inputs, inputs_embeds=inputs_embeds, visits=visits)
         states, attentions = [hidden], []
         for number, layer in enumerate(self.layers, 1):
             only = places if skips and number == len(self.layers) else None
@@ -97,14 +153,14 @@ class EHRBertModel(EHRBertPreTrainedModel):
                 attentions.append(weights)
         if places is not None and not skips:
             hidden = take_places(hidden, places)
-        with without_autocast(hidden):
-            pooled = self.pooler(hidden[:, 0]).tanh()
-        return BaseModelOutputWithPooling(
-            last_hidden_state=hidden,
-            pooler_output=pooled,
-            hidden_states=tuple(states) if keep_states else None,
-            attentions=tuple(attentions) if keep_attentions else None,
-        )
+        return Encoded(hidden, visits, tuple(states) if keep_states else None, tuple(attentions) or None)
+
+    def pool(self, encoded: Encoded) -> Tensor:
+        """[B, H]: each person of `encoded` at their cut-off."""
+        with without_autocast(encoded.hidden):
+            if (visits := encoded.visits) is None:
+                return self.pooler(encoded.hidden[:, 0]).tanh()
+            return self.pooler(encoded.hidden, visits, torch.zeros_like(visits.ago[:, :1]))[:, 0]
 
 
 @register_head("AutoModelForMaskedLM")
@@ -198,7 +254,7 @@ class EHRBertForMultiTargetRegression(EHRBertPreTrainedModel):
         size, targets = config.hidden_size, len(config.targets or ())
         self.ehrbert = EHRBertModel(config)
         self.dropout = Dropout(config.hidden_dropout_prob)
-        heads = {"mtr": EHRBertMultiTargetHead, "correction": EHRBertCorrectionHead}
+        heads = {"blend": EHRBertBlendHead, "mtr": EHRBertMultiTargetHead, "correction": EHRBertCorrectionHead}
         self.head: Any = heads[config.head](config, targets) if config.head in heads else nn.Linear(size, targets)
         self.post_init()
 
@@ -240,24 +296,34 @@ class EHRBertForMultiTargetRegression(EHRBertPreTrainedModel):
         num_items_in_batch: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        cutoffs: Tensor | None = None,
     ) -> SequenceClassifierOutput:
         """
         labels: [B, T], as `processor.scale` gives them, and NaN where missing.
         num_items_in_batch: [T], each target's labels in the whole optimiser step, where this batch is one part of it.
+        cutoffs: [B, C], in years before the record's own. The "blend" head then gives the encoder's forecasts alone,
+            from each of them and for each of `config.horizons`. `logits` and `labels` are [B, C, K, T].
         """
-        encoded = self.ehrbert(
+        config = self.config
+        if cutoffs is not None and config.head != "blend":
+            raise EHRBertError("only the head 'blend' forecasts from several `cutoffs`")
+        encoded = self.ehrbert.encode(
             *(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times),
-            places=_first_token(visit_ids),
-            inputs_embeds=inputs_embeds,
-            output_attentions=output_attentions,
-            output_hidden_states=output_hidden_states,
-            return_dict=True,
+            *(_first_token(visit_ids), inputs_embeds, output_attentions, output_hidden_states),
         )
-        pooled = self.dropout(encoded.pooler_output)
-        with without_autocast(pooled):  # bf16 would leave a forecast with three digits
-            members = self.head(pooled, summaries) if self.config.head == "correction" else self.head(pooled)[None]
-        loss = None if labels is None else self.objective.loss(members, labels, num_items_in_batch)
-        return SequenceClassifierOutput(loss, members.float().mean(0), encoded.hidden_states, encoded.attentions)
+        hidden, visits = encoded.hidden, encoded.visits
+        with without_autocast(hidden):  # bf16 would leave a forecast with three digits
+            if cutoffs is not None:
+                years = cutoffs.new_tensor([config.horizons or [config.gap_years]])
+                pooled = self.ehrbert.pooler(hidden, visits, cutoffs)
+                logits = self.head.trajectories(pooled, hidden, visits, cutoffs, years)
+            elif config.head == "blend":
+                logits = self.head(self.ehrbert.pool(encoded), hidden, visits, summaries)
+            else:
+                pooled = self.dropout(self.ehrbert.pool(encoded))
+                logits = (self.head(pooled, summaries) if config.head == "correction" else self.head(pooled)).float()
+        loss = None if labels is None else self.objective.loss(logits, labels, num_items_in_batch)
+        return SequenceClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
 
 
 @register_head("AutoModelForSequenceClassification")

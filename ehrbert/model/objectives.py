@@ -45,16 +45,23 @@ class MaskedCodes(Objective):
 
 
 class TargetValues(Objective):
-    """Labels are [B, T]: on the model's scale, and NaN where missing. `count` is for each target."""
+    """Labels are [B, T], or [B, cut-offs, horizons, T]: on the model's scale, and NaN where missing.
+
+    `count` is for each target.
+    """
 
     def count(self, labels: Tensor) -> Tensor:
-        return (~labels.isnan()).sum(0)
+        return (~labels.isnan()).flatten(0, -2).sum(0)
 
     def loss(self, logits: Tensor, labels: Tensor, count: Tensor | None = None) -> Tensor:
-        check_shape(labels, "one number for each person and target", logits.shape[-2:])
-        if count is not None and torch.as_tensor(count).shape != labels.shape[1:]:
+        check_shape(labels, "one number for each person and target", logits.shape)
+        if count is not None and torch.as_tensor(count).shape != labels.shape[-1:]:
             raise EHRBertError("num_items_in_batch must count the labels of each target; one total gives a wrong loss")
-        return masked_mse(logits, labels, count)
+        return masked_mse(logits.flatten(0, -2), labels.flatten(0, -2), count)
+
+    def metrics(self, logits: Tensor, labels: Tensor) -> dict[str, float]:
+        """`Trainer` joins batches with unlike numbers of cut-offs by padding them with -100."""
+        return super().metrics(logits, labels.masked_fill(labels == IGNORED, torch.nan))
 
 
 @dataclass
@@ -105,8 +112,7 @@ def masked_mse(predictions: Tensor, labels: Tensor, counts: Tensor | None = None
     """Equation 2: each target's mean squared error over its labels that are not NaN, averaged over targets.
 
     `counts` [T] are the labels of the whole batch, when this is one part of it (accumulation, several ranks).
-    `predictions` may have a first dimension of ensemble members, whose losses are averaged.
     """
     observed = ~labels.isnan()
     errors = (predictions.float() - labels.nan_to_num()).square() * observed
-    return (errors.sum(-2) / (observed.sum(0) if counts is None else counts).clamp(min=1)).mean()
+    return (errors.sum(0) / (observed.sum(0) if counts is None else counts).clamp(min=1)).mean()

@@ -15,9 +15,10 @@ from ehrbert.events.tables import to_events
 from ehrbert.features.columns import SummaryColumns
 from ehrbert.features.encoded import EHRBertBatch, EncodedWindows
 from ehrbert.features.gaussian_process import GaussianProcess, ProcessScale
+from ehrbert.features.outliers import damp_outliers
 from ehrbert.features.scales import TargetScales
 from ehrbert.features.summaries import Summariser
-from ehrbert.features.tokens import CLS, END, SEP, Concepts, Readings, Sequences, category_ids
+from ehrbert.features.tokens import CLS, END, SEP, STAY_TOKENS, Concepts, Readings, Sequences, category_ids
 from ehrbert.features.unknown import UnknownInputs, log_unknown
 from ehrbert.storage.files import PROCESSOR
 from ehrbert.storage.hub import upload
@@ -34,12 +35,14 @@ class EHRBertProcessor(ProcessorMixin):
         catalogue: The target catalogue: codes, units, ranges and thresholds.
         targets: For each output its `name` and the fields of `TargetScales`.
         measurements: Each known measurement's code, unit, mean, standard deviation and decile edges; targets first.
-        codes: Each condition or drug token, with the codes grouped under it.
+            With a `token`, it has that one and none for its deciles. With a `jump`, its outliers are damped.
+        codes: Each other token, with the codes grouped under it, and any `icd` code whose narrower ones it takes.
         categories: The known values of sex, race and ethnicity.
         ages: The range of ages at the cut-off that training covered.
         windows: The `gap_years` and `window_years` that the model is scored on.
         without: Inputs that the model does not use.
         max_tokens: The longest input; a longer record keeps its most recent visits.
+        stay_tokens: The most tokens of one visit, besides the targets; None for no limit.
         summaries: How many of `measurements` and `codes` are summarised; None for a model without summaries.
         filter: The `GaussianProcess`, as it is stored.
         calibration: Each target's `TargetCalibration`, as it is stored.
@@ -62,6 +65,7 @@ class EHRBertProcessor(ProcessorMixin):
         filter: dict[str, Any] | None = None,
         calibration: dict[str, Any] | None = None,
         readings: str = "all",
+        stay_tokens: int | None = STAY_TOKENS,
     ) -> None:
         if catalogue is None or ages is None or windows is None or categories is None:
             raise CheckpointError(f"the checkpoint's {PROCESSOR} is missing or incomplete")
@@ -73,6 +77,7 @@ class EHRBertProcessor(ProcessorMixin):
         self.targets, self.measurements, self.codes = targets or [], measurements or [], codes or []
         self.without, self.max_tokens, self.readings = without or [], max_tokens, readings
         self.summaries, self.filter, self.calibration = summaries, filter, calibration or {}
+        self.stay_tokens = stay_tokens
 
     def __call__(
         self, events: pd.DataFrame, as_of: Any = None, years: float | None = None, return_tensors: str | None = "pt"
@@ -106,21 +111,35 @@ class EHRBertProcessor(ProcessorMixin):
         """The forecasting model's `logits` [..., targets] in clinical units, before calibration."""
         return self.scales.to_clinical(logits)
 
-    def encode(self, records: Records, windows: Windows) -> EncodedWindows:
-        """The model's inputs for `windows` of `records`, in their order."""
-        parts = records.histories(windows)
-        encoded = ((rows, self.encode_readings(part, own, self.concepts.read(part))) for rows, part, own in parts)
+    def encode(self, records: Records, windows: Windows, *, summarise: bool = True) -> EncodedWindows:
+        """The model's inputs for `windows` of `records`, in their order; without `summarise`, the encoder's alone."""
+        encoded = (
+            (rows, self.encode_readings(part, own, self.concepts.read(part), summarise=summarise))
+            for rows, part, own in records.histories(windows)
+        )
         return EncodedWindows.join(encoded, len(windows))
 
-    def encode_readings(self, records: Records, windows: Windows, readings: Readings) -> EncodedWindows:
-        """`encode` in one piece, for a few people's `windows`. `readings` are `concepts.read(records)`, or an edit."""
-        birth = records.birth + (np.nan if "age" in self.without else 0)
+    def encode_readings(
+        self, records: Records, windows: Windows, readings: Readings, *, summarise: bool = True
+    ) -> EncodedWindows:
+        """`encode` in one piece, for a few people's `windows`, with its `summarise`.
+
+        `readings` are `concepts.read(records)`, or an edit.
+        """
+        birth, readings = (
+            records.birth + (np.nan if "age" in self.without else 0),
+            damp_outliers(readings, self.concepts.jump),
+        )
         columns = {f"{name}_ids": ids for name, ids in category_ids(self.categories, records, windows).items()}
-        summaries, evidence = self.summariser(records, windows, readings)
-        if self.summaries is not None:
+        summaries, evidence = (
+            self.summariser(records, windows, readings) if summarise else np.empty((2, len(windows), 0))
+        )
+        if summarise and self.summaries is not None:
             columns["summaries"] = summaries
-        sequences = Sequences.from_readings(readings, self.concepts, birth, windows, self.max_tokens)
-        return EncodedWindows(sequences, columns, evidence)
+        limits = self.max_tokens, self.stay_tokens or np.inf
+        return EncodedWindows(
+            Sequences.from_readings(readings, self.concepts, birth, windows, *limits), columns, evidence
+        )
 
     @property
     def target_names(self) -> list[str]:

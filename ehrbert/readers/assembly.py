@@ -89,6 +89,8 @@ def _codes(plan: Plan, counts: np.ndarray, extract: Extract) -> pd.DataFrame:
     for number in sorted(kept, key=lambda number: (counts[number, 0], plan.rules[number].term.description or "")):
         rule, code = plan.rules[number], plan.labels[plan.label[number]][1]
         details = {"description": rule.term.description} | extract.code_details.get(code, {})
+        if rule.term.answer and rule.term.description and ": " not in rule.term.description:
+            details["description"] = f"{rule.term.description}: {rule.term.answer}"
         if rule.target >= 0:
             entry = plan.targets.entries[rule.target]
             main = next(item for item in entry["codes"] if item.get("code") == code)

@@ -158,7 +158,7 @@ class DatabaseTable:
             # SQLite's declared types promise nothing, and not every decimal type fits Arrow's.
             as_text = self.address.engine == "sqlite" or self._column(name).type().is_decimal()
             picked[name] = self._column(name).cast("string") if as_text else self._column(name)
-        table = self.table.filter(self._has_value()) if "value_as_number" in picked else self.table
+        table = self.table.filter(self._has_value()) if self._needs_value(picked) else self.table
         conditions, longest = [], max(self.allowed, key=lambda name: len(self.allowed[name]), default=None)
         for name in self.allowed.keys() - {longest}:
             conditions.append(self._among(name, list(self.allowed[name])))
@@ -177,9 +177,16 @@ class DatabaseTable:
             return column.isin([f"{value}{tail}" for value in values for tail in ("", ".0")])
         return column.isin([int(value) for value in values])
 
+    @staticmethod
+    def _needs_value(columns: Collection[str]) -> bool:
+        """A measurement says nothing without one. An observation's concept may be the finding itself."""
+        return "measurement_concept_id" in columns
+
     def _has_value(self) -> Any:
-        """A bound such as >14 may stand in the source value alone."""
+        """A number, a coded answer, or a bound such as >14, which may stand in the source value alone."""
         found = self._column("value_as_number").notnull()
+        if "value_as_concept_id" in self.columns:
+            found |= ~self._column("value_as_concept_id").cast("string").fill_null("").isin(["", "0", "0.0"])
         if "value_source_value" not in self.columns:
             return found
         sign = self._column("value_source_value").cast("string").fill_null("").substr(0, 1)
@@ -190,7 +197,7 @@ class DatabaseTable:
 
     def count_skipped(self, columns: Collection[str]) -> None:
         """Rows without a value are counted in the engine and stay there."""
-        if "value_as_number" in columns:
+        if self._needs_value(columns):
             (counted,) = self._fetch(self.without_value())
             self.skipped = Counter({"no numeric value": counted["total"][0].as_py()})
 

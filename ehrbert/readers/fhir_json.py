@@ -23,11 +23,12 @@ MAX_NESTING = 5  # of bundles in bundles
 
 _DATES = "effectiveDateTime effectivePeriod.start effectiveInstant onsetDateTime onsetPeriod.start recordedDate"
 _DATES += " assertedDate dateRecorded authoredOn dateWritten whenHandedOver whenPrepared dateAsserted"
-_DATES += " period.start issued birthDate"
+_DATES += " performedDateTime performedPeriod.start period.start issued birthDate"
 # Each column takes the first of its paths that is present. They cover R4 and STU3.
 _VALUE_PATHS = {
     "code": "code medicationCodeableConcept",
-    "value": "valueQuantity.value valueInteger valueDecimal valueString",
+    "value": "valueQuantity.value valueInteger valueDecimal valueString valueBoolean",
+    "answer": "valueCodeableConcept",
     "unit_code": "valueQuantity.code",
     "unit_text": "valueQuantity.unit",
     "comparator": "valueQuantity.comparator",
@@ -38,7 +39,7 @@ _PATHS = _VALUE_PATHS | {
     "status": "status",
     "verification": "verificationStatus",
     "intent": "intent",
-    "negated": "doNotPerform notGiven",
+    "negated": "doNotPerform notGiven notDone",
     "taken": "taken",
     "subject": "subject.reference patient.reference",
     "subject_identifier": "subject.identifier patient.identifier",
@@ -97,8 +98,8 @@ def _extracted(paths: dict[str, str], json: str, source: str, keep: str) -> str:
 # A condition or a statement is known from when it was recorded, if that is later than its onset.
 # Each path costs time for every resource, so patients and deletions keep their text, and are parsed apart.
 _RESOURCES = f"""
-SELECT document, type, status, intent, negated, taken, until, value, unit_code, unit_text, comparator, setting,
-    component, version, updated, reference_key(url) AS url, coalesce(id, reference_key(url)) AS id,
+SELECT document, type, status, intent, negated, taken, until, value, answer, unit_code, unit_text, comparator,
+    setting, component, version, updated, reference_key(url) AS url, coalesce(id, reference_key(url)) AS id,
     regexp_extract(verification, 'entered-in-error|refuted') AS verification,
     greatest(time, recorded) AS time,
     CASE WHEN type = 'Patient' OR (type IS NULL AND contains(text, '"DELETE"')) THEN text END AS text,

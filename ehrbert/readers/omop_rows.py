@@ -18,6 +18,7 @@ from ehrbert.events.parsing import (
     SECONDS_A_DAY,
     Columns,
     Notation,
+    as_answer,
     as_plain_integers,
     as_text,
     identify,
@@ -183,7 +184,7 @@ def _occurrences(table: str, kind: str, start: str) -> Layout:
 
 def _results(table: str) -> Layout:
     def term(
-        concept: Any, source: Any, text: Any, unit: Any, unit_text: Any, operator: Any, marked: bool | None
+        concept: Any, source: Any, text: Any, unit: Any, unit_text: Any, operator: Any, marked: bool | None, *said: Any
     ) -> Term:
         unit, unit_text = _concept(unit), spell_unit(word(unit_text))
         is_bound = marked or _concept(operator) in [f"OMOP/{bound}" for bound in BOUNDS]
@@ -191,7 +192,13 @@ def _results(table: str) -> Layout:
             unit=f"{unit}{UNIT_OR}{unit_text or ''}" if unit else unit_text,
             is_bound=is_bound,
             only_as_target=table == "observation",
+            answer=answer(*said),
         )
+
+    def answer(has_no_number: bool, concept: Any, text: Any) -> str | None:
+        if not has_no_number:
+            return None
+        return _concept(concept) or (as_answer(word(text) or "") or "" if table == "observation" else None)
 
     def convert(columns: Columns, notation: Notation) -> Rows:
         written = columns["value_source_value"].cast(pa.string())
@@ -200,14 +207,18 @@ def _results(table: str) -> Layout:
         values = numbers(columns["value_as_number"], "value_as_number", notation)
         if pc.any(marked).as_py():
             values = or_written(values, pc.if_else(marked, written, None), "value_source_value", notation)
-        fields = _code_fields(columns, table) + details
+        no_number = pa.array(np.isnan(values.value))
+        said = [
+            pc.if_else(no_number, as_text(columns[name]), None) for name in ("value_as_concept_id", "value_as_string")
+        ]
+        fields = [*_code_fields(columns, table), *details, no_number, *said]
         return readings(_subjects(columns), _when(columns, table, notation), term, fields, values, _visits(columns))
 
     needs = ("person_id", f"{table}_concept_id", (f"{table}_date", f"{table}_datetime"))
     optional = ("visit_occurrence_id", f"{table}_source_concept_id", f"{table}_source_value", "value_source_value")
-    optional_more = ("unit_concept_id", "unit_source_value", "operator_concept_id")
+    optional_more = ("unit_concept_id", "unit_source_value", "operator_concept_id", "value_as_concept_id")
     if table == "observation":
-        return Layout(convert, needs, ("value_as_number", *optional, *optional_more))
+        return Layout(convert, needs, ("value_as_number", "value_as_string", *optional, *optional_more))
     return Layout(convert, (*needs, "value_as_number"), optional + optional_more)
 
 
@@ -229,6 +240,7 @@ LAYOUTS = {
     ),
     "condition_occurrence": _occurrences("condition_occurrence", "condition", "condition_start"),
     "drug_exposure": _occurrences("drug_exposure", "drug", "drug_exposure_start"),
+    "procedure_occurrence": _occurrences("procedure_occurrence", "procedure", "procedure"),
     "measurement": _results("measurement"),
     "observation": _results("observation"),
 }

@@ -88,13 +88,13 @@ def _wide_rows(columns: Columns, batch: Columns, measures: list[Measure], label:
     for measure in measures:
         values = numbers(batch[measure.header], measure.header, notation)
 
-        def term(unit: object, is_answer: bool, measure: Measure = measure) -> Term:
+        def term(unit: object, is_yes_or_no: bool, measure: Measure = measure) -> Term:
             unit = spell_unit(word(unit)) or measure.unit
-            kind = "condition" if is_answer and not unit else "measurement"
+            kind = "condition" if is_yes_or_no and not unit else "measurement"
             return Term(f"{label}: {measure.header}", kind, measure.code, unit)
 
-        found = readings(subject, time, term, [batch[measure.unit_header or ""], values.is_answer], values, visit)
-        has_text = found.marked(lambda term: term.problem is not None or term.kind == "condition")
+        found = readings(subject, time, term, [batch[measure.unit_header or ""], values.is_yes_or_no], values, visit)
+        has_text = found.marked(lambda term: bool(term.problem or term.answer) or term.kind == "condition")
         filled = ~np.isnan(found.records["value"]) | has_text
         parts.append(found._replace(records=found.records[filled]))
     return join(parts, facts.people)

@@ -52,6 +52,7 @@ class Vocabulary:
     def name_terms(self, terms: list[Term]) -> list[Term]:
         """Spell concepts as VOCABULARY/code. One that the vocabulary lacks stays OMOP/id."""
         named = {name for term in terms for name in (term.code, (term.unit or "").partition(UNIT_OR)[0], *term.aliases)}
+        named |= {term.answer for term in terms}
         ids = {int(name[5:]) for name in named if name and name.startswith("OMOP/") and name[5:].isdecimal()}
         columns = ["concept_id", "vocabulary_id", "concept_code", "concept_name"]
         found = select(self._concept, columns, concept_id=sorted(number for number in ids if number < -NULL))
@@ -66,6 +67,8 @@ class Vocabulary:
                 concept, _, text = term.unit.partition(UNIT_OR)
                 listed = concepts[concept].concept_code if concept in concepts else None
                 term = term._replace(unit=known_unit(concept) or listed or text or concept)
+            answer = concepts[term.answer].concept_name if term.answer in concepts else term.answer
+            term = term._replace(answer=term.answer and spell(term.answer))
             if not term.code or not term.code.startswith("OMOP/"):
                 return term
             self.details[spell(term.code)] = {"concept_id": int(term.code[5:])}
@@ -75,7 +78,7 @@ class Vocabulary:
             return term._replace(
                 code=spell(term.code),
                 aliases=(term.code, *term.aliases, *map(spell, term.aliases)),
-                description=concepts[term.code].concept_name or None,
+                description=": ".join(filter(None, (concepts[term.code].concept_name, answer))) or None,
             )
 
         return [complete(term) for term in terms]

@@ -32,9 +32,16 @@ NOT_SHOWN = (
     "--overwrite",
     "--local_rank",
 )
-FIXED_SETTINGS = FROM_DATA - {"max_tokens"} | {"format_version", "pad_token_id", "eos_token_id", "tie_word_embeddings"}
+FIXED_SETTINGS = FROM_DATA - {"max_tokens"} | {
+    "format_version",
+    "pad_token_id",
+    "eos_token_id",
+    "tie_word_embeddings",
+    "positions",
+}
 ENCODER_SHAPE = (
     *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "max_age", "use_values"),
+    "related_size",
 )
 _READERS: dict[Any, Callable[[str], Any]] = {
     int: int,

@@ -46,10 +46,11 @@ tags:
 
 A model of electronic health records, made with `ehrbert`. Research software, not a medical device.
 
-`architectures` in `config.json` names its class. In `EHRBertForMultiTargetRegression` with the `head` `correction`, a
-forecast is a ridge regression on summaries of the record and on a Gaussian process over the person's readings, plus a
-small network for each target, plus a correction from networks that read the summaries and a transformer. Any other
-output comes from a transformer and its head alone.
+`architectures` in `config.json` names its class. In `EHRBertForMultiTargetRegression` with the `head` `blend`, a
+forecast is a weighted mean of a transformer's, and of a ridge regression on summaries of the record and on a Gaussian
+process over the person's readings. With `correction`, it is such a regression, plus a small network for each target,
+plus a correction from networks that read the summaries and a transformer. Any other output comes from a transformer and
+its head alone.
 
 These weights have not been scored. For a forecasting model, `ehrbert evaluate` measures the errors.
 """

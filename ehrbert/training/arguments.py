@@ -39,7 +39,8 @@ def stage_arguments(stage: Stage, *, examples: int, width: int, seed: int, batch
         "logging_strategy": rhythm,
         "logging_steps": max(capped // (stage.evaluations or 1), 1),  # evaluation follows it
         "save_strategy": "no",
-        "bf16": has_bf16("cuda" if on_gpu else "cpu", width),
+        "adam_beta2": stage.beta2,
+        "bf16": stage.may_use_bf16 and has_bf16("cuda" if on_gpu else "cpu", width),
         "use_cpu": not on_gpu,
         "dataloader_pin_memory": on_gpu,
         "accelerator_config": {"non_blocking": on_gpu and fast_gpu()},

@@ -13,6 +13,7 @@ from ehrbert.features.tokens import FIRST_CODE, MASK, TOKEN_INPUTS
 from ehrbert.model.objectives import IGNORED
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.timeline.records import DEMOGRAPHICS
+from ehrbert.training.window_data import padded_cutoffs
 
 HIDDEN, REPLACED = 0.8, 0.1  # of the masked codes; the rest stay as they are
 FLOAT_INPUTS = ("values", "times", "summaries")
@@ -56,12 +57,20 @@ class EHRBertCollator:
             else:
                 arrays[name] = np.array([np.asarray(row[name], dtype) for row in rows])
         columns = {name: name for name in self.extra_columns}
-        if not self.mlm and (named := [name for name in ("labels", "label") if name in rows[0]]):
+        several = {}
+        if not self.mlm and "cutoffs" in rows[0]:  # their labels come as one list
+            counts = np.array([len(row["cutoffs"]) for row in rows])
+            cutoffs, labels = (
+                np.concatenate([np.asarray(row[name], np.float32) for row in rows]) for name in ("cutoffs", "labels")
+            )
+            labels = labels.reshape(len(cutoffs), -1, len(self.processor.targets))
+            several = padded_cutoffs(np.arange(counts.max()) < counts[:, None], cutoffs, labels)
+        elif not self.mlm and (named := [name for name in ("labels", "label") if name in rows[0]]):
             columns["labels"] = named[0]
         for name, column in columns.items():
             values = np.array([np.asarray(row[column]) for row in rows])
             arrays[name] = values.astype(np.int64 if values.dtype.kind in "biu" else np.float32)  # None becomes NaN
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()} | several
 
     def _mask(self, batch: dict[str, Tensor]) -> dict[str, Tensor]:
         tokens, generator = batch["input_ids"], None

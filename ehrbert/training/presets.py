@@ -5,9 +5,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ehrbert.errors import EHRBertError
+from ehrbert.features.tokens import CODED_INPUTS
+from ehrbert.fitting.related import RELATED_SIZE
 from ehrbert.fitting.vocabulary import InputSettings
+from ehrbert.training.scaling import SIZES, Scale
 
-INPUTS = ("age", "sex", "race", "ethnicity", "conditions", "drugs", "measurements")
+RECORDED = (*CODED_INPUTS, "measurements")
+INPUTS = ("age", "sex", "race", "ethnicity", *RECORDED)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +22,15 @@ class Stage:
     learning_rate: float
     batch_size: int
     weight_decay: float = 0.01
+    code_decay: float | None = None  # as in `EHRBertTrainer`
+    l2_penalty: float = 0.0  # added to the gradient, as Adam does, in place of weight decay
+    beta2: float = 0.999
+    may_use_bf16: bool = True
     schedule: str = "linear"
     warmup: float = 0.1
     patience: int = 3
     max_steps: int | None = None
+    grows: bool = False  # whether the cohort's size limits the steps too
     evaluations: int | None = None  # spread evenly over the stage; by default one an epoch
     config: dict[str, Any] = field(default_factory=dict)  # changes to the model's configuration
 
@@ -32,9 +41,12 @@ class Recipe(InputSettings):
 
     finetuning: Stage
     pretraining: Stage | None = None
+    pretrains: bool = True  # whether `train` and `compare` run that stage unasked. `run_mlm.py` always does
     architecture: str = "ehrbert"
     config: dict[str, Any] = field(default_factory=dict)
     horizons: tuple[float, ...] = ()
+    has_own_rate: bool = False  # whether the user chose the learning rate
+    size: str | None = None  # of a model of visits; by default it follows from the cohort
 
     @property
     def preset(self) -> str:
@@ -42,36 +54,52 @@ class Recipe(InputSettings):
 
     @property
     def summaries(self) -> bool:
-        """Whether it starts from a Gaussian process and a linear fit, and learns from many windows of each person."""
+        """Whether a Gaussian process and a linear fit stand beside it, and it learns from many cut-offs."""
         return self.preset == "forecast"
 
 
 def preset_of(head: str | None) -> str:
     """The head decides which preset a model is trained by."""
-    return "forecast" if head == "correction" else "paper"
+    return "forecast" if head in ("blend", "correction") else "paper"
 
 
+# Its shape, dropout, decay and steps are completed for each cohort by `scaled_to`.
+OF_VISITS = Stage(
+    epochs=40,
+    learning_rate=6e-3,
+    batch_size=64,
+    weight_decay=0.3,
+    code_decay=15,
+    beta2=0.98,
+    may_use_bf16=False,
+    warmup=0.04,
+    grows=True,
+    evaluations=3,
+)
 FORECAST = Recipe(
     config={
-        "hidden_size": 64,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "intermediate_size": 128,
-        "head": "correction",
-        "head_size": 64,
-        "hidden_dropout_prob": 0,
-        "attention_probs_dropout_prob": 0,
-        "head_dropout_prob": 0.1,
+        "head": "blend",
+        "positions": "visits",
         "use_values": True,
+        "related_size": RELATED_SIZE,
+        "attention_probs_dropout_prob": 0,
+        "layer_norm_eps": 1e-5,
     },
     scaling="standard",
+    vocabulary_size=20_000,
+    max_measurements=1_000,
+    max_tokens=16_384,
+    positions="visits",
     horizons=(1, 2, 3, 4, 5),
-    max_tokens=128,
-    pretraining=Stage(epochs=2, learning_rate=2e-3, batch_size=64, max_steps=400, evaluations=3),
-    finetuning=Stage(epochs=2, learning_rate=2e-3, batch_size=256, weight_decay=1, max_steps=600, evaluations=3),
+    pretraining=replace(OF_VISITS, epochs=5, code_decay=0.3),
+    pretrains=False,
+    finetuning=OF_VISITS,
 )
+TRAINED_DECAY, TRAINED_RATE = 0.3, 0.2  # shares of the usual ones, for a model that goes on from a trained one
+NOT_IN_THE_PAPER = ("procedures", "observations")
 
 PAPER = Recipe(
+    without=NOT_IN_THE_PAPER,
     config={"forecasts_in_bf16": True},
     pretraining=Stage(epochs=50, learning_rate=3e-5, batch_size=32),
     finetuning=Stage(
@@ -81,14 +109,16 @@ PAPER = Recipe(
         config={"hidden_dropout_prob": 0.2, "attention_probs_dropout_prob": 0.2},
     ),
 )
-ONLY_CONDITIONS = ("sex", "race", "ethnicity", "drugs", "measurements")
+ONLY_CONDITIONS = ("sex", "race", "ethnicity", "drugs", *NOT_IN_THE_PAPER, "measurements")
 RECURRENT = Stage(epochs=50, learning_rate=1e-3, batch_size=128, schedule="constant", warmup=0)
+PENALISED = replace(RECURRENT, weight_decay=0, l2_penalty=1e-3)
 
+NO_TRANSFORMER = "no_transformer"  # the row of scores that comes with every "ehrbert"
 PRESETS = {"forecast": FORECAST, "paper": PAPER}
 RECIPES = {
-    "retain": Recipe(architecture="retain", finetuning=replace(RECURRENT, batch_size=100)),
+    "retain": Recipe(architecture="retain", scaling="standard", finetuning=replace(PENALISED, batch_size=100)),
     "dipole": Recipe(architecture="dipole", finetuning=replace(RECURRENT, batch_size=100)),
-    "stagenet": Recipe(architecture="stagenet", finetuning=RECURRENT),
+    "stagenet": Recipe(architecture="stagenet", scaling="standard", finetuning=PENALISED),
     "behrt": replace(PAPER, without=ONLY_CONDITIONS, config=PAPER.config | {"head": "linear"}),
     "only_conditions": replace(PAPER, without=ONLY_CONDITIONS),
     "no_mtr": replace(PAPER, config=PAPER.config | {"head": "linear"}),
@@ -106,14 +136,20 @@ def adjust(
     epochs: float | None = None,
     pretraining_epochs: float | None = None,
     max_steps: int | None = None,
+    size: str | None = None,
+    learning_rate: float | None = None,
 ) -> Recipe:
     """A recipe with the user's choices applied."""
     names = [name.lower() for name in split_list(without)]
     if unknown := set(names) - set(INPUTS):
         raise EHRBertError(f"--without: unknown input {min(unknown)!r}; choose from {', '.join(INPUTS)}")
     recipe = replace(recipe, without=tuple(name for name in INPUTS if name in (*recipe.without, *names)))
-    if {"conditions", "drugs", "measurements"} <= set(recipe.without):
+    if set(RECORDED) <= {*recipe.without, *NOT_IN_THE_PAPER}:
         raise EHRBertError("--without: the model needs at least one of conditions, drugs and measurements")
+    if size is not None and (size := size.lower()) not in SIZES:
+        raise EHRBertError(f"--size: unknown size {size!r}; choose from {', '.join(SIZES)}")
+    if learning_rate is not None and not 0 < learning_rate < 1:
+        raise EHRBertError("--learning-rate must lie between 0 and 1, as 0.003 does")
     for option, value in {"--vocabulary-size": vocabulary_size, "--epochs": epochs, "--max-steps": max_steps}.items():
         if value is not None and not value > 0:
             raise EHRBertError(f"{option} must be above 0")
@@ -126,23 +162,28 @@ def adjust(
             raise EHRBertError("--horizons must lie from 0 to 100 years")
 
     def limit(stage: Stage, most: float | None) -> Stage:
-        if most is None:
-            return replace(stage, max_steps=max_steps or stage.max_steps)
-        return replace(stage, epochs=most, max_steps=max_steps)
+        stage = replace(stage, learning_rate=learning_rate or stage.learning_rate)
+        if most is None and max_steps is None:
+            return stage
+        return replace(stage, epochs=stage.epochs if most is None else most, max_steps=max_steps, grows=False)
 
-    pretraining = recipe.pretraining and limit(recipe.pretraining, pretraining_epochs)
     return replace(
         recipe,
         vocabulary_size=vocabulary_size or recipe.vocabulary_size,
-        pretraining=pretraining if pretraining and pretraining.epochs > 0 else None,
+        pretraining=recipe.pretraining and limit(recipe.pretraining, pretraining_epochs),
+        pretrains=recipe.pretrains if pretraining_epochs is None else pretraining_epochs > 0,
         finetuning=limit(recipe.finetuning, epochs),
+        has_own_rate=learning_rate is not None,
+        size=size if recipe.summaries else None,
     )
 
 
 def with_config(recipe: Recipe, overrides: dict[str, Any]) -> Recipe:
     """A recipe whose models have these settings, in every stage."""
-    if preset_of((recipe.config | overrides).get("head")) != recipe.preset:
-        raise EHRBertError('--config_overrides: the head "correction" comes and goes with --preset forecast')
+    if (head := overrides.get("head")) == "correction" or (head and preset_of(head) != recipe.preset):
+        raise EHRBertError(
+            '--config_overrides: --preset forecast has the head "blend", and paper has "mtr" or "linear"'
+        )
     stages: dict[str, Any] = {
         name: stage
         and replace(stage, config={key: value for key, value in stage.config.items() if key not in overrides})
@@ -156,12 +197,30 @@ def capped(recipe: Recipe, adjusted: Recipe) -> Recipe:
     """`adjusted`, but with no stage longer than the recipe's own. In a comparison, a budget only ever shortens."""
 
     def shorter(own: Any, other: Any) -> Any:
-        if own is None or other is None or other.epochs < own.epochs:
-            return other
-        return replace(own, max_steps=min(filter(None, (own.max_steps, other.max_steps)), default=None))
+        return own and replace(other, epochs=min(own.epochs, other.epochs), grows=own.grows)
 
     stages = {name: shorter(getattr(recipe, name), getattr(adjusted, name)) for name in ("pretraining", "finetuning")}
     return replace(adjusted, **stages)
+
+
+def scaled_to(recipe: Recipe, people: int, *, is_trained: bool) -> Recipe:
+    """A recipe of the forecast preset, completed for this many training `people`. What it already sets, stays.
+
+    A model that `is_trained` has less to learn, and must not have what it knows decayed away.
+    """
+    scale = Scale.of(people)
+
+    def scaled(stage: Stage) -> Stage:
+        steps = min(filter(None, (stage.max_steps, stage.grows and scale.steps)), default=None)
+        decay = scale.restraint * (TRAINED_DECAY if is_trained else 1)
+        decays: dict[str, Any] = {name: decay * getattr(stage, name) for name in ("weight_decay", "code_decay")}
+        rate = stage.learning_rate * (TRAINED_RATE if is_trained and not recipe.has_own_rate else 1)
+        return replace(stage, learning_rate=rate, max_steps=steps, **decays)
+
+    dropout = {"event_dropout_prob": 0.17 * scale.restraint, "hidden_dropout_prob": 0.1 * scale.restraint}
+    config = SIZES[recipe.size or scale.size] | {name: round(p, 3) for name, p in dropout.items()} | recipe.config
+    pretraining = recipe.pretraining and scaled(recipe.pretraining)
+    return replace(recipe, config=config, pretraining=pretraining, finetuning=scaled(recipe.finetuning))
 
 
 def split_list(values: str | Iterable[Any]) -> list[str]:

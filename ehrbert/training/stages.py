@@ -14,16 +14,18 @@ from torch import nn
 from transformers import PrinterCallback, TrainingArguments
 
 from ehrbert.errors import EHRBertError
+from ehrbert.fitting.blend import linear_logits
 from ehrbert.forecast.calibration import Calibration
-from ehrbert.forecast.forecasts import Forecasts
+from ehrbert.forecast.forecasts import Forecasts, point_forecasts
 from ehrbert.forecast.inference import Regressor, run_model
+from ehrbert.model.heads import EHRBertBlendHead
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import durable_file
 from ehrbert.study import Study, fingerprint
 from ehrbert.training.arguments import stage_arguments
 from ehrbert.training.callbacks import ProgressBar
 from ehrbert.training.collator import EHRBertCollator
-from ehrbert.training.presets import Stage
+from ehrbert.training.presets import NO_TRANSFORMER, Stage
 from ehrbert.training.task import Task
 from ehrbert.training.trainer import EHRBertTrainer
 from ehrbert.training.window_data import WindowData
@@ -45,7 +47,7 @@ def fit(task: Task, progress: Path, model: Regressor | None = None) -> Fitted:
     Recipes that differ only in their head share one pre-training there.
     """
     recipe, curves, pretrained = task.recipe, [], None
-    if recipe.pretraining is not None and task.can_pretrain:
+    if recipe.pretraining is not None and recipe.pretrains and task.can_pretrain:
         folder = progress / fingerprint(asdict(replace(recipe, config=recipe.config | {"head": None})))
         pretrained = task.pretraining_model()
         collator = EHRBertCollator(task.processor, mlm=True, seed=task.seed, only_masked=True)
@@ -76,7 +78,7 @@ def run_stage(
         weights, history = torch.load(finished, "cpu", weights_only=True)
         model.to("cuda" if torch.cuda.is_available() else "cpu").load_state_dict(weights)
         return loss_curves(history, name)
-    log.info("%s on %s windows", name.capitalize(), f"{examples:,}")
+    log.info("%s on %s records", name.capitalize(), f"{examples:,}")
     keywords = stage_arguments(stage, examples=examples, width=task.config(stage).hidden_size, seed=task.seed)
     first_weights = copy.deepcopy(model.state_dict())
     while (history := _train(name, model, stage, data, keywords, folder / name)) is None:
@@ -98,11 +100,13 @@ def _train(
 ) -> list | None:
     """The trainer's log, or None if the GPU ran out of memory."""
     arguments = TrainingArguments(output_dir=str(folder), disable_tqdm=True, **keywords)
+    settings = data | {"patience": stage.patience, "code_decay": stage.code_decay}
+    if stage.l2_penalty:
+        adam = {"lr": stage.learning_rate, "weight_decay": stage.l2_penalty, "fused": True}
+        settings["optimizers"] = torch.optim.Adam(model.to(arguments.device).parameters(), **adam), None
     trainer = None
     try:
-        trainer = EHRBertTrainer(
-            model, arguments, patience=stage.patience, snapshots=folder, callbacks=[ProgressBar(name)], **data
-        )
+        trainer = EHRBertTrainer(model, arguments, snapshots=folder, callbacks=[ProgressBar(name)], **settings)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         return trainer.state.log_history
@@ -119,8 +123,13 @@ def loss_curves(history: list[dict[str, float]], name: str) -> pd.DataFrame:
     return table.rename(columns={"loss": "training_loss", "eval_loss": "tuning_loss"}).assign(stage=name)
 
 
-def forecast_cohort(model: Regressor, processor: EHRBertProcessor, study: Study, rows: np.ndarray) -> Forecasts:
-    """Forecasts for the cohort's `rows`, with a column for each of its targets: NaN for one that was not learnt."""
+def forecast_cohort(
+    model: Regressor, processor: EHRBertProcessor, study: Study, rows: np.ndarray, name: str
+) -> dict[str, Forecasts]:
+    """Forecasts for the cohort's `rows` under `name`, and for a blend also those without its transformer.
+
+    They have a column for each of the cohort's targets: NaN for one that was not learnt.
+    """
     cohort = study.cohort
     encoded, calibration = processor.encode(cohort.records, cohort.windows[rows]), Calibration.of(processor)
     logits = run_model(model, encoded, np.arange(len(encoded)))
@@ -129,5 +138,9 @@ def forecast_cohort(model: Regressor, processor: EHRBertProcessor, study: Study,
     def widen(values: Any) -> np.ndarray:
         return pd.DataFrame(values, columns=processor.target_names).reindex(columns=cohort.target_names).to_numpy()
 
-    probabilities = {name: widen(values) for name, values in (found.probabilities or {}).items()}
-    return Forecasts(widen(found.mean), widen(found.lower), widen(found.upper), probabilities)
+    probabilities = {column: widen(values) for column, values in (found.probabilities or {}).items()}
+    forecasts = {name: Forecasts(widen(found.mean), widen(found.lower), widen(found.upper), probabilities)}
+    if isinstance(head := getattr(model, "head", None), EHRBertBlendHead):
+        linear = linear_logits(head, encoded, np.arange(len(encoded)))
+        forecasts[NO_TRANSFORMER] = Forecasts(widen(point_forecasts(processor, linear)))
+    return forecasts

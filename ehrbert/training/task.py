@@ -12,10 +12,11 @@ from ehrbert.errors import EHRBertError
 from ehrbert.features.encoded import EncodedWindows
 from ehrbert.features.summaries import EVIDENCE
 from ehrbert.features.tokens import FIRST_CODE
-from ehrbert.fitting.correction import CorrectionFit
+from ehrbert.fitting.blend import BlendFit
 from ehrbert.fitting.gaussian_process import fit_gaussian_process
 from ehrbert.fitting.intervals import balance, fit_spread, with_quantiles
-from ehrbert.fitting.vocabulary import MIN_LABELS, age_range, fit_processor
+from ehrbert.fitting.related import related_codes
+from ehrbert.fitting.vocabulary import MIN_LABELS, add_jumps, age_range, fit_processor
 from ehrbert.forecast.calibration import Calibration, TargetCalibration, spread_terms
 from ehrbert.forecast.forecasts import point_forecasts
 from ehrbert.forecast.inference import Regressor, run_model
@@ -25,7 +26,8 @@ from ehrbert.model.modeling_ehrbert import EHRBertForMaskedLM, EHRBertForMultiTa
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.study import Study
 from ehrbert.timeline.windows import Windows
-from ehrbert.training.presets import Recipe, Stage
+from ehrbert.training.presets import Recipe, Stage, scaled_to
+from ehrbert.training.timelines import Timelines
 from ehrbert.training.transfer import StartingModel
 from ehrbert.training.window_data import WindowData
 
@@ -36,6 +38,7 @@ WINDOWS_PER_PERSON, EXTRA_WINDOWS = 12, 150_000
 SCORED_REPEATS = 4  # a scored window counts as much as this many of the others
 MIN_TUNING_PEOPLE, MAX_TUNING_PEOPLE = 10, 20_000
 SPREAD_WINDOWS = 10_000
+MAX_LINEAR_PEOPLE = 100_000  # beyond this the linear forecast no longer changes. The transformer learns from everyone
 
 
 @dataclass
@@ -47,16 +50,26 @@ class Task:
     windows: Windows
     encoded: EncodedWindows
     labels: np.ndarray  # [windows, targets], on the model's scale
-    repeats: np.ndarray  # each window's weight in fine-tuning; 0 for a history that only pre-training reads
+    repeats: np.ndarray  # each window's weight in fitting; 0 for a history that only pre-training reads
     is_history: np.ndarray  # marks the one window of each person that pre-training reads
     is_train: np.ndarray  # the others are the tuning people's
     label_ages: list[list[float]]  # for each target, the ages at the cut-off of its training windows
     seed: int
     start: StartingModel | None = None
+    timelines: Timelines | None = None  # what a model of visits is trained on, in place of the windows
+    related: np.ndarray | None = None  # [concepts, size], for such a model
 
     def config(self, stage: Stage | None) -> EHRBertConfig:
         """The recipe's settings for a `stage` of it, with the sizes that follow from the data."""
-        processor = self.processor
+        processor, blend = self.processor, {}
+        if self.timelines is not None:
+            concepts = processor.concepts
+            blend = {
+                "horizons": self.timelines.horizons,
+                "gap_years": processor.windows["gap_years"],
+                "years_column": processor.summary_columns.names.index(("setting", "years_ahead")),
+                "target_token_ids": concepts.tokens[concepts.is_target, 0].tolist(),
+            }
         return EHRBertConfig(
             vocab_size=len(processor.tokenizer),
             max_tokens=processor.max_tokens,
@@ -65,6 +78,7 @@ class Task:
             num_ethnicities=len(processor.categories["ethnicity"]) + 1,
             num_summaries=0 if processor.summaries is None else len(processor.summary_columns),
             targets=processor.target_names,
+            **blend,
             **(self.recipe.config | (stage.config if stage else {})),
         )
 
@@ -74,9 +88,12 @@ class Task:
 
     def initialize(self, model: EHRBertPreTrainedModel) -> None:
         """Fit the start of a new `model`'s forecasting head, and give it the weights of any starting model."""
+        if self.related is not None and (size := model.config.related_size):
+            tokens, related = self.processor.concepts.tokens[:, 0], torch.from_numpy(self.related[:, :size])
+            model.base_model.embeddings.related[tokens, : related.shape[1]] = related
         if isinstance(model, EHRBertForMultiTargetRegression):
             if self.recipe.summaries:
-                self._correction_fit().start(model.head)
+                self._blend_fit().start(model.head)
             else:
                 model.start_at(torch.from_numpy(np.nanmean(self.labels[self.is_train & (self.repeats > 0)], axis=0)))
         if self.start is not None:
@@ -97,11 +114,11 @@ class Task:
 
     def pretraining_data(self) -> tuple[WindowData, WindowData]:
         """Each training person's history, and each tuning person's."""
-        return self._split(self.is_history, None)
+        return self.timelines.records() if self.timelines else self._split(self.is_history, None)
 
     def finetuning_data(self) -> tuple[WindowData, WindowData]:
-        """The training people's labelled windows, and the tuning people's. A scored window is repeated."""
-        return self._split(self.repeats, self.labels)
+        """The training people's labelled windows or records, and the tuning people's."""
+        return self.timelines.labelled() if self.timelines else self._split(self.repeats, self.labels)
 
     def _split(self, repeats: np.ndarray, labels: np.ndarray | None) -> tuple[WindowData, WindowData]:
         rows = np.arange(len(self.windows)).repeat(repeats.astype(int))
@@ -109,22 +126,23 @@ class Task:
         tuning = tuning[np.argsort(self.encoded.sequences.lengths[tuning], kind="stable")]  # which saves padding
         return WindowData(self.encoded, train, labels), WindowData(self.encoded, tuning, labels)
 
-    def _correction_fit(self) -> CorrectionFit:
+    def _blend_fit(self) -> BlendFit:
         weights, columns = (self.repeats / self.repeats.max()).astype(np.float32), self.processor.summary_columns
-        return CorrectionFit(self.encoded, columns, self.labels, weights, self.windows.person, self.is_train)
+        return BlendFit(self.encoded, columns, self.labels, weights, self.windows.person, self.is_train)
 
     def calibrate(self, model: Regressor) -> None:
         """Complete `model` and the processor once fine-tuning is over.
 
-        Tuning people decide how much of the correction to keep and how wide the intervals are.
+        Tuning people decide the transformer's share of a forecast, and how wide the intervals are.
         """
         labelled = self.repeats > 0
         shuffled = np.random.default_rng(self.seed).permutation(np.flatnonzero(labelled & self.is_train))
         samples = [shuffled[self.is_history[shuffled] == scored][:SPREAD_WINDOWS] for scored in (True, False)]
         rows = np.concatenate([*samples, np.flatnonzero(labelled & ~self.is_train)])
-        logits = run_model(model, self.encoded, rows)
         if isinstance(model, EHRBertForMultiTargetRegression) and self.recipe.summaries:
-            logits = self._correction_fit().finish(model.head, rows, logits)
+            logits = self._blend_fit().finish(model, rows)
+        else:
+            logits = run_model(model, self.encoded, rows)
         self.processor.calibration = self._fit_intervals(rows, logits).to_dict()
 
     def _fit_intervals(self, rows: np.ndarray, logits: np.ndarray) -> Calibration:
@@ -168,12 +186,21 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
                 f"{study.data.name}: too small to train on: the cohort has {count} {name} people, and needs {least}"
             )
 
-    windows = cohort.histories(train | tuning)
+    chosen, timelines, related = train | tuning, None, None
+    if recipe.summaries:
+        whole = cohort.whole_records(train)
+        add_jumps(processor, records, whole)
+        related = related_codes(processor.concepts, records, whole)
+        timelines = Timelines.of(cohort, processor, train, tuning, recipe.horizons, seed)
+        is_trained = start is not None and start.is_trained_for(processor)
+        recipe = scaled_to(recipe, len(timelines.labelled()[0]), is_trained=is_trained)
+        chosen = tuning | (train & (np.random.default_rng(seed).random(len(train)) < MAX_LINEAR_PEOPLE / train.sum()))
+    windows = cohort.histories(chosen)
     histories = len(windows)
     repeats = np.isin(windows.person, cohort.windows.person).astype(np.int64)
     if recipe.summaries:
         per_person = int(np.clip(EXTRA_WINDOWS // histories, 1, WINDOWS_PER_PERSON))
-        extra = draw_windows(cohort, train | tuning, list(recipe.horizons), per_person, seed)[: 2 * EXTRA_WINDOWS]
+        extra = draw_windows(cohort, chosen, list(recipe.horizons), per_person, seed)[: 2 * EXTRA_WINDOWS]
         windows, repeats = (
             windows + extra,
             np.append(repeats * min(SCORED_REPEATS, per_person), np.ones(len(extra), int)),
@@ -198,6 +225,19 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
     encoded = processor.encode(records, windows)
     is_history = np.arange(len(windows)) < histories
     ages = [age_range(records, windows[is_train & ~np.isnan(column)]) for column in labels.T]
+    labels = processor.scale(labels)
     return Task(
-        recipe, processor, windows, encoded, processor.scale(labels), repeats, is_history, is_train, ages, seed, start
+        recipe,
+        processor,
+        windows,
+        encoded,
+        labels,
+        repeats,
+        is_history,
+        is_train,
+        ages,
+        seed,
+        start,
+        timelines,
+        related,
     )

@@ -29,6 +29,7 @@ from ehrbert.storage.hub import open_repository
 from ehrbert.training.callbacks import SaveAtEvaluation, Snapshots
 from ehrbert.training.collator import EHRBertCollator
 from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, GraphedSteps
+from ehrbert.training.optimizer import MuonAdamW
 from ehrbert.training.sampler import LengthSampler
 from ehrbert.training.shapes import Batch, FixedShapes, split_by_length
 from ehrbert.training.window_data import NumpyRows, WindowData
@@ -47,9 +48,12 @@ class EHRBertTrainer(Trainer):
         snapshots: A folder of this run's own. Training saves there every few seconds, and goes on from what it finds.
             It is not used if the arguments set a `save_strategy`.
         graphs: Run each step as a CUDA graph. By default, on a GPU if `EHRBERT_FAST_GPU=1`.
+        code_decay: The weight decay of the table of codes. With one, the encoder's matrices are trained by Muon.
+            It is not used if the arguments' `optim` is not torch's AdamW, or in fp16.
     """
 
     args: TrainingArguments
+    optimizer: Any
     data_collator: Callable[[Any], Batch]
     compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None
 
@@ -61,6 +65,7 @@ class EHRBertTrainer(Trainer):
         patience: int | None = None,
         snapshots: Path | None = None,
         graphs: bool | None = None,
+        code_decay: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(model, _on_one_gpu(args or TrainingArguments()), *more, **kwargs)
@@ -72,6 +77,7 @@ class EHRBertTrainer(Trainer):
         self.groups_by_length = args.train_sampling_strategy == "group_by_length"
         if self.groups_by_length:  # it would also reorder `predict()`, and give people each other's forecasts
             args.train_sampling_strategy = "random"
+        self.code_decay = code_decay
         self.objective: Objective = self.model.objective
         self.has_own_collator = type(self.data_collator) is EHRBertCollator
         if self.compute_metrics is None and not self.objective.per_token:
@@ -85,10 +91,11 @@ class EHRBertTrainer(Trainer):
             self._stop_early(patience or 1)
 
         self.graphs = (fast_gpu() and args.device.type == "cuda") if graphs is None else graphs
-        # Recurrent baselines change shape with the data; fp16 and sharding need the stock step.
-        self.graphs &= self.model.is_transformer and not args.fp16 and self.accelerator.distributed_type in GRAPHABLE
+        # Models of visits change shape with the data; fp16 and sharding need the stock step.
+        can_be_padded = self.model.is_transformer and self.model.config.positions == "tokens"
+        self.graphs &= can_be_padded and not args.fp16 and self.accelerator.distributed_type in GRAPHABLE
         self.graphed: GraphedSteps | None = None
-        if self.graphs or (args.bf16 and args.device.type == "cpu" and self.model.is_transformer):
+        if self.graphs or (args.bf16 and args.device.type == "cpu" and can_be_padded):
             self.data_collator = FixedShapes(self.data_collator, self.objective)
 
     def _stop_early(self, patience: int) -> None:
@@ -100,6 +107,13 @@ class EHRBertTrainer(Trainer):
             args.save_strategy = SaveStrategy.BEST
         self.add_callback(EarlyStoppingCallback(patience))
         self.add_callback(SaveAtEvaluation())
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        """As in `Trainer`, with its `args` and `kwargs`, unless there is a `code_decay`."""
+        is_adamw = self.args.optim in ("adamw_torch", "adamw_torch_fused") and self.optimizer_cls_and_kwargs is None
+        if self.optimizer is None and self.code_decay is not None and is_adamw and not self.args.fp16:
+            self.optimizer = MuonAdamW.for_model(self.model, self.args, self.code_decay)
+        return super().create_optimizer(*args, **kwargs)
 
     def _objective_metrics(self, found: EvalPrediction) -> dict[str, float]:
         return self.objective.metrics(torch.as_tensor(found.predictions), torch.as_tensor(found.label_ids))

@@ -4,6 +4,7 @@ import copy
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,11 @@ import torch
 
 from ehrbert.errors import EHRBertError
 from ehrbert.features.gaussian_process import GaussianProcess
-from ehrbert.fitting.vocabulary import MIN_PEOPLE, build_tokenizer
+from ehrbert.fitting.related import holdings
+from ehrbert.fitting.vocabulary import MIN_PEOPLE, build_tokenizer, with_one_token
 from ehrbert.model.base import EHRBertPreTrainedModel
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
+from ehrbert.model.heads import NUM_POWERS
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.study import Study
 from ehrbert.timeline.records import DEMOGRAPHICS
@@ -30,12 +33,14 @@ FROM_DATA = {
     "fitted_on",
     "fitted_people",
     "spare_tokens",
+    *("horizons", "gap_years", "years_column", "target_token_ids"),
 }
 # What the places along each axis of a weight stand for, where that follows from the data. None: they stay in place.
 AXES: dict[str, tuple[str | None, ...]] = {
     "ehrbert.embeddings.code_embeddings.weight": ("tokens", None),
     "ehrbert.embeddings.value_embeddings.weight": ("tokens", None),
     **{f"ehrbert.embeddings.{name}_embeddings.weight": (name, None) for name in DEMOGRAPHICS},
+    "ehrbert.embeddings.related": ("tokens", None),
     "mlm_decoder.bias": ("tokens",),
 }
 HEAD_AXES: dict[str, dict[str, tuple[str | None, ...]]] = {
@@ -45,10 +50,13 @@ HEAD_AXES: dict[str, dict[str, tuple[str | None, ...]]] = {
         for layer in ("specific.0", "specific.1", "output")
         for part in ("weight", "bias")
     },
-    "correction": {  # its linear forecast and its curves are always fitted anew
-        "head.from_summaries.weight": (None, "summaries"),
-        "head.output.weight": (None, None, "targets"),
-        "head.output.bias": (None, None, "targets"),
+    "blend": {  # its linear forecast and its share are always fitted anew
+        "head.future.weight": ("powers", None),
+        "head.future.bias": ("powers",),
+        "head.present.weight": ("targets", None),
+        "head.present.bias": ("targets",),
+        "head.level_gain": ("targets", None, None),
+        "head.level_prior": ("targets", None),
     },
 }
 
@@ -68,13 +76,30 @@ class StartingModel:
         """Its preset's training, with its own shape and inputs."""
         if preset not in (None, self.preset):
             raise EHRBertError(f"{self.model.name_or_path}: is of the preset {self.preset}, and cannot become {preset}")
+        recipe = PRESETS[self.preset]
+        recipe = replace(recipe, without=(*recipe.without, *self.processor.without))
+        if not self.has_weights:
+            return recipe
         own = EHRBertConfig.__annotations__.keys() - FROM_DATA - {"format_version", "label_mean", "label_std"}
-        return replace(
-            PRESETS[self.preset],
-            config={name: getattr(self.model.config, name) for name in own},
-            without=tuple(self.processor.without),
-            max_tokens=self.processor.max_tokens,
-        )
+        if recipe.summaries:  # dropout follows from the new cohort
+            own -= {"event_dropout_prob", "hidden_dropout_prob"}
+        config = {name: getattr(self.model.config, name) for name in own}
+        return replace(recipe, config=config, max_tokens=self.processor.max_tokens)
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether any carry over. The default of format 1 gives only its vocabulary, scales and Gaussian process."""
+        return self.model.config.head != "correction"
+
+    def knows_most_codes(self, processor: EHRBertProcessor) -> bool:
+        """Whether it has tokens for at least half of the codes that are common at the new site."""
+        common = processor.codes[: (processor.summaries or {}).get("codes")]
+        known = {entry["token"] for entry in self.processor.codes}
+        return 2 * sum(entry["token"] in known for entry in common) >= len(common)
+
+    def is_trained_for(self, processor: EHRBertProcessor) -> bool:
+        """Whether its transformer already forecasts from most of what the new site records."""
+        return "head.future.weight" in self.model.all_weights() and self.knows_most_codes(processor)
 
     def extend(self, fresh: EHRBertProcessor, study: Study, train: np.ndarray) -> EHRBertProcessor:
         """The old processor, with the targets of `fresh`, which was fitted to the new site, and all that it adds.
@@ -92,13 +117,18 @@ class StartingModel:
             merged.append(scales | {"target": entry["target"], "aliases": aliases})
         if "measurements" not in fresh.without:
             merged += [entry | {"target": False} for entry in measurements.values()]
+        if not self.has_weights:
+            merged = list(map(with_one_token, merged))
         codes = {entry["token"]: copy.deepcopy(entry) for entry in old.codes if entry["kind"] not in fresh.without}
         for entry in codes.values():  # format 1 listed rare codes under digests, which can be reversed
             entry["members"] = [code for code in entry["members"] if not re.fullmatch("#[0-9a-f]{12}", code)]
         placed = {code for entry in codes.values() for code in entry["members"]}
+        by_icd = {entry["icd"]: entry["token"] for entry in codes.values() if "icd" in entry}
         for entry in fresh.codes:
             unplaced = [code for code in entry["members"] if code not in placed]
-            codes.setdefault(entry["token"], entry | {"members": []})["members"] += unplaced
+            token = by_icd.get(entry.get("icd"), entry["token"])  # this site may spell it otherwise
+            codes[token] = entry | codes.get(token, {"members": []})
+            codes[token]["members"] += unplaced
 
         def build(measurements: list[dict], codes: list[dict], summaries: dict[str, int] | None) -> EHRBertProcessor:
             return EHRBertProcessor(
@@ -119,10 +149,15 @@ class StartingModel:
                 max_tokens=fresh.max_tokens,
                 summaries=summaries,
                 readings=fresh.readings,
+                stay_tokens=fresh.stay_tokens,
             )
 
         # The commonest codes here come first, and only common ones are summarised: a rare one's mean is a count.
-        holders = _holders(build(merged, list(codes.values()), None), study, train)[len(merged) :]
+        cohort, concepts = study.cohort, build(merged, list(codes.values()), None).concepts
+        windows = cohort.whole_records(train) if self.preset == "forecast" else cohort.histories(train)
+        holders = np.sum([part.sum(axis=0) for part in holdings(concepts, cohort.records, windows)], axis=0)[
+            len(merged) :
+        ]
         holders[holders < MIN_PEOPLE] = 0
         old_tokens = {entry["token"] for entry in old.codes}
         ranked = sorted(zip(holders, codes.values(), strict=True), key=lambda pair: -pair[0])
@@ -138,12 +173,19 @@ class StartingModel:
 
     @torch.no_grad()
     def carry_into(self, model: EHRBertPreTrainedModel, processor: EHRBertProcessor) -> None:
-        """Copy the weights that are to be trained, matching tokens, categories, targets and summaries by name."""
-        stored, weights = self.model.all_weights(), dict(model.named_parameters())
+        """Copy the weights that are to be trained, matching tokens, categories and targets by name."""
+        if not self.has_weights:
+            return
+        stored = self.model.all_weights()
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if not self.knows_most_codes(processor):  # two sites' vectors of related codes do not mix
+            weights.pop("ehrbert.embeddings.related_embeddings.weight", None)
+        elif model.config.related_size:
+            weights["ehrbert.embeddings.related"] = model.base_model.embeddings.related.zero_()
         old_names, new_names = axis_names(self.processor), axis_names(processor)
         axes = AXES | HEAD_AXES[model.config.head]
         for name, weight in weights.items():
-            if name not in stored or not weight.requires_grad:
+            if name not in stored:
                 continue
             meanings = axes.get(name, (None,) * weight.ndim)
             pairs = [
@@ -169,7 +211,7 @@ def axis_names(processor: EHRBertProcessor) -> dict[str, Sequence[Any]]:
     return categories | {
         "tokens": sorted(vocabulary, key=vocabulary.get),
         "targets": columns.targets,
-        "summaries": columns.names,
+        "powers": list(product(columns.targets, range(NUM_POWERS))),
     }
 
 
@@ -179,13 +221,3 @@ def _matches(new: Sequence[Any], old: Sequence[Any]) -> tuple[torch.Tensor, torc
     pairs = [(number, place[name]) for number, name in enumerate(new) if name in place]
     places = torch.tensor(pairs, dtype=torch.long).reshape(-1, 2)
     return places[:, 0], places[:, 1]
-
-
-def _holders(processor: EHRBertProcessor, study: Study, train: np.ndarray) -> np.ndarray:
-    """How many training people's histories hold each concept."""
-    holders = np.zeros(len(processor.concepts.names), dtype=np.int64)
-    for _, part, _ in study.cohort.records.histories(study.cohort.histories(train)):
-        readings = processor.concepts.read(part)
-        pairs = np.unique(readings.person.astype(np.int64) * len(holders) + readings.concept)
-        holders += np.bincount(pairs % len(holders), minlength=len(holders))
-    return holders

@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ehrbert.features.encoded import EncodedWindows
 from ehrbert.features.tokens import TOKEN_INPUTS
+from ehrbert.timeline.arrays import expand
 
 if TYPE_CHECKING:
     from datasets import Dataset
 
-ROWS_AT_ONCE = 2048
+ROWS_AT_ONCE, TOKENS_AT_ONCE = 2048, 2 << 20
 
 
 @dataclass
@@ -49,11 +50,13 @@ class WindowData:
 
     def arrow_batches(self) -> Iterator[pa.RecordBatch]:
         """A row for each of `rows`: the model's inputs without padding, their `length`, and any `labels`."""
-        for start in range(0, len(self), ROWS_AT_ONCE):
-            places = list(range(start, min(start + ROWS_AT_ONCE, len(self))))
+        rows_at_once = max(min(ROWS_AT_ONCE, TOKENS_AT_ONCE // int(self.lengths.max(initial=1))), 1)
+        for start in range(0, len(self), rows_at_once):
+            places = list(range(start, min(start + rows_at_once, len(self))))
             arrays = {name: tensor.numpy() for name, tensor in self.__getitems__(places).items()}
             filled = arrays.pop("attention_mask") > 0
             offsets, columns = np.append(0, np.cumsum(filled.sum(1))).astype(np.int32), {}
+            columns |= self._cutoff_columns(places, arrays)
             for name, array in arrays.items():
                 if name in TOKEN_INPUTS:
                     columns[name] = pa.ListArray.from_arrays(offsets, array[filled].astype(f"{array.dtype.kind}4"))
@@ -61,10 +64,55 @@ class WindowData:
                     columns[name] = array if array.ndim == 1 else as_lists(array)
             yield pa.record_batch(columns | {"length": np.diff(offsets)})
 
+    def _cutoff_columns(self, places: list[int], arrays: dict[str, np.ndarray]) -> dict[str, pa.Array]:
+        """Those of `arrays` that are padded in another way than the tokens. They are taken out of it."""
+        return {}
+
     def to_dataset(self) -> "Dataset":
         """A `datasets.Dataset` in memory, which holds a repeated window once."""
         distinct, order = np.unique(self.rows, return_inverse=True)
         return arrow_dataset(replace(self, rows=distinct).arrow_batches()).select(order)
+
+
+@dataclass(kw_only=True)
+class CutoffData(WindowData):
+    """Whole records, each with many cut-offs. `labels` are [cut-offs, horizons, targets].
+
+    Args:
+        bounds: [all windows + 1]: where each one's cut-offs start, and where the last one's stop.
+        cutoffs: In years before their window's own.
+    """
+
+    labels: np.ndarray
+    bounds: np.ndarray
+    cutoffs: np.ndarray
+
+    def __getitems__(self, places: list[int]) -> dict[str, Tensor]:
+        rows, filled = self.rows[places], self._filled(places)
+        own = expand(self.bounds[rows], self.bounds[rows + 1])[1]
+        return self.encoded.batch(rows) | padded_cutoffs(filled, self.cutoffs[own], self.labels[own])
+
+    def _filled(self, places: list[int]) -> np.ndarray:
+        counts = self.bounds[self.rows[places] + 1] - self.bounds[self.rows[places]]
+        return np.arange(counts.max()) < counts[:, None]
+
+    def _cutoff_columns(self, places: list[int], arrays: dict[str, np.ndarray]) -> dict[str, pa.Array]:
+        filled, columns = self._filled(places), {}
+        for name in ("cutoffs", "labels"):
+            values = arrays.pop(name)[filled]
+            offsets = np.append(0, np.cumsum(filled.sum(1))) * values[0].size
+            columns[name] = pa.ListArray.from_arrays(offsets.astype(np.int32), values.ravel())
+        return columns
+
+
+def padded_cutoffs(filled: np.ndarray, cutoffs: np.ndarray, labels: np.ndarray) -> dict[str, Tensor]:
+    """A batch's `cutoffs` and `labels`, from those of its rows laid end to end. `filled` is [people, cut-offs]."""
+    arrays = {
+        "cutoffs": np.zeros(filled.shape, np.float32),
+        "labels": np.full(filled.shape + labels.shape[1:], np.nan, np.float32),
+    }
+    arrays["cutoffs"][filled], arrays["labels"][filled] = cutoffs, labels
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 class NumpyRows:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from ehrbert.errors import EHRBertError
-from ehrbert.events.parsing import Columns, Notation, as_text, identify, numbers, times
+from ehrbert.events.parsing import Columns, Notation, as_answer, as_text, identify, numbers, times
 from ehrbert.events.rows import Rows, Term, deaths, join, people_rows, readings, with_stays
 from ehrbert.events.spelling import known_unit, spell_category, word
 from ehrbert.readers.extract import Extract
@@ -27,7 +27,8 @@ DRUGS = (
     "MedicationOrder",
 )
 KINDS = {"Encounter": "visit", "Condition": "condition", **dict.fromkeys(DRUGS, "drug"), "Observation": "measurement"}
-PREFERRED = {"measurement": "LOINC", "condition": "SNOMED", "drug": "RxNorm"}
+KINDS["Procedure"] = "procedure"
+PREFERRED = {"measurement": "LOINC", "condition": "SNOMED", "drug": "RxNorm", "procedure": "SNOMED", "answer": "SNOMED"}
 DID_NOT_HAPPEN = (
     *("cancelled", "registered", "draft", "planned", "refuted", "not-done", "not-taken", "intended"),
     *("declined", "preparation", "proposal", "option"),
@@ -76,9 +77,9 @@ def _label(kind: str | None) -> str:
 
 
 _EVENTS = f"""
-SELECT type, subject, time, until, status, verification, intent, code, value, unit_code, unit_text, comparator, setting,
-    CASE WHEN type = 'Encounter' THEN id ELSE encounter END AS encounter,
-    negated = 'true' OR taken = 'n' AS negated, component IS NOT NULL AND value IS NULL AS is_panel
+SELECT type, subject, time, until, status, verification, intent, code, value, answer, unit_code, unit_text, comparator,
+    setting, CASE WHEN type = 'Encounter' THEN id ELSE encounter END AS encounter,
+    negated = 'true' OR taken = 'n' AS negated, component IS NOT NULL AND value IS NULL AND answer IS NULL AS is_panel
 FROM resolved WHERE type IN {tuple(KINDS)}
 """
 
@@ -98,7 +99,7 @@ def _patients(columns: Columns, notation: Notation) -> Rows:
 
 _FIELDS = (
     *("type", "status", "verification", "intent", "negated", "is_panel", "setting"),
-    *("code", "unit_code", "unit_text", "comparator"),
+    *("code", "answer", "unit_code", "unit_text", "comparator"),
 )
 
 
@@ -130,6 +131,9 @@ def _term(fields: dict[str, Any]) -> Term:
     units = [unit for unit in (fields["unit_code"], fields["unit_text"]) if unit]
     unit = next(filter(known_unit, units), units[0] if units else None)
     term = Term(table, kind, codes[0] if codes else None, unit, problem, tuple(codes[1:]), description)
+    answers, name = _codes(fields["answer"], "answer")
+    if answers and (answer := as_answer(name) if answers[0] == f"SOURCE/{name}" and name else answers[0]):
+        return term._replace(answer=answer, description=description and f"{description}: {name or answer}")
     return term._replace(is_bound=bool(fields["comparator"]))
 
 

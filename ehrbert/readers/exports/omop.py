@@ -74,7 +74,7 @@ def columns_to_read(name: str, tables: Mapping[str, Table]) -> dict[str, list[st
     """For each clinical table that has any rows to give, its columns that are needed."""
     if "person" not in tables or not tables["person"].columns:
         raise EHRBertError(f"{name}: has no person table, or it is empty")
-    if not set(tables) & {"measurement", "observation", "condition_occurrence", "drug_exposure", "visit_occurrence"}:
+    if not set(tables) & LAYOUTS.keys() - {"person", "person_ext", "death"}:
         raise EHRBertError(f"{name}: has no measurement table, nor one of visits, conditions or drugs")
     present = {table: tables[table].columns for table in LAYOUTS if table in tables and tables[table].columns}
     unwanted = set()
@@ -82,7 +82,7 @@ def columns_to_read(name: str, tables: Mapping[str, Table]) -> dict[str, list[st
         present.pop("person_ext", None)
     else:
         unwanted = {"gender_concept_id", "gender_source_value"}
-    if "value_as_number" not in present.get("observation", []):
+    if not {"value_as_number", "value_as_concept_id", "value_as_string"} & set(present.get("observation", [])):
         present.pop("observation", None)
     for table in present:
         require(tables[table], *LAYOUTS[table].needs)

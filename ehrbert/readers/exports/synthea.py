@@ -24,10 +24,11 @@ NEEDS: dict[str, tuple[tuple[str, ...], ...]] = {
     "encounters": (("patient",), _WHEN, ("id",)),
     "conditions": (("patient",), _WHEN, ("code",)),
     "medications": (("patient",), _WHEN, ("code",)),
+    "procedures": (("patient",), _WHEN, ("code",)),
     "observations": (("patient",), _WHEN, ("code",), ("value",)),
 }
 OPTIONAL = ("deathdate", "gender", "race", "ethnicity", "encounterclass", "encounter", "system", "description", "units")
-KINDS = {"conditions": "condition", "medications": "drug", "observations": "measurement"}
+KINDS = {"conditions": "condition", "medications": "drug", "procedures": "procedure", "observations": "measurement"}
 
 
 def recognises(folder: Path) -> bool:
