@@ -38,9 +38,9 @@ def run(source: Path, preset: str) -> dict[str, object]:
 
     rows = np.flatnonzero(study.split[study.cohort.windows.person] == HELD_OUT)
     labels, row = study.cohort.labels[rows], {"Preset": preset, "Epochs": epochs, "Seconds": seconds}
-    means = [forecast_cohort(fitted.model, fitted.processor, study, rows).mean]
+    means = [forecast_cohort(fitted.model, fitted.processor, study, rows, preset)[preset].mean]
     fitted.model.config.forecasts_in_bf16 = False
-    means.append(forecast_cohort(fitted.model, fitted.processor, study, rows).mean)
+    means.append(forecast_cohort(fitted.model, fitted.processor, study, rows, preset)[preset].mean)
     for name in fitted.processor.target_names:
         column = study.cohort.target_names.index(name)
         usual, exact = (np.sqrt(np.nanmean((mean - labels)[:, column] ** 2)) for mean in means)

@@ -28,7 +28,8 @@ class StageAwareLstm(nn.Module):
         """The states [V, hidden], and the stage variation [V]: the share of its history that a visit threw away."""
         previous = visits.rows[visits.person, (visits.step - 1).clamp(min=0)]
         gap = (visits.years[previous] - visits.years).abs()
-        given = torch.addcmul(visits.embed(self.from_codes) + self.bias, gap[:, None], self.from_gap)
+        from_codes = F.dropout(visits.embed(self.from_codes), self.dropconnect, self.training)
+        given = torch.addcmul(from_codes + self.bias, gap[:, None], self.from_gap)
         from_state: Tensor = self.from_state
         if self.training:
             # One mask for the whole batch. On a CPU, comparing uniform numbers is far quicker than `F.dropout`.

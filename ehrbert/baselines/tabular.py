@@ -9,6 +9,7 @@ from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import KFold
 
+from ehrbert.baselines.codes import CodeRidge
 from ehrbert.fitting.ridge import blocks, column_scales
 from ehrbert.fitting.vocabulary import InputSettings, fit_processor
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
@@ -122,13 +123,22 @@ def forecast_baselines(
     if len(known) > MAX_PEOPLE:
         log.info("The baselines are fitted to %s of %s people, drawn at random", f"{MAX_PEOPLE:,}", f"{len(known):,}")
     known = np.sort(np.random.default_rng(seed).permutation(known)[:MAX_PEOPLE])
-    table, fits = _summaries(processor, cohort.records, cohort.windows[known]), []
+    reads_codes = processor.codes and {"ridge", "trees"} & set(names)
+    from_codes = CodeRidge.fit(processor, cohort, fitted, seed) if reads_codes else None
+
+    def table_of(windows: Windows, *, were_fitted: bool) -> np.ndarray:
+        """The summaries, and after them what the codes say of each target."""
+        shape = len(windows), len(processor.targets)
+        said = from_codes(cohort.records, windows, were_fitted=were_fitted) if from_codes else np.zeros(shape)
+        return np.concatenate([_summaries(processor, cohort.records, windows), said], axis=1, dtype=np.float32)
+
+    table, fits, width = table_of(cohort.windows[known], were_fitted=True), [], len(processor.summary_columns)
     for number, target in enumerate(processor.target_names):
         column = cohort.target_names.index(target)
         labelled = np.flatnonzero(~np.isnan(cohort.labels[known, column]))
         varies = np.any([(table[some] != table[labelled[0]]).any(axis=0) for some in blocks(labelled)], axis=0)
         varies[-1] = True  # an estimator needs a column
-        own = np.isin(np.arange(table.shape[1]), processor.summary_columns.history_of(number))
+        own = np.isin(np.arange(table.shape[1]), [*processor.summary_columns.history_of(number), width + number])
         problem = Problem(table[np.ix_(labelled, varies)], cohort.labels[known[labelled], column], own[varies], seed)
         fits.append((column, varies, {name: BASELINES[name](problem) for name in names}))
         del problem  # before the next one is made
@@ -136,7 +146,7 @@ def forecast_baselines(
     forecasts = {name: np.full((len(rows), len(cohort.targets)), np.nan) for name in names}
     for start in range(0, len(rows), PEOPLE_AT_ONCE):
         some = slice(start, start + PEOPLE_AT_ONCE)
-        table = _summaries(processor, cohort.records, cohort.windows[rows[some]])
+        table = table_of(cohort.windows[rows[some]], were_fitted=False)
         for column, varies, models in fits:
             asked, last = table[:, varies], cohort.last_readings[rows[some], column]
             for name, forecast in models.items():

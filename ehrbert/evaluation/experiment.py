@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from ehrbert.baselines.tabular import BASELINES
-from ehrbert.evaluation.metrics import bootstrap_rmse, regression_scores, threshold_scores
+from ehrbert.evaluation.metrics import bootstrap_rmse, mean_gain, regression_scores, threshold_scores
 from ehrbert.evaluation.overlap import Overlap
 from ehrbert.forecast.forecasts import Forecasts, thresholds_of
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.study import Study
 from ehrbert.timeline.records import ADULT_AGE
+from ehrbert.training.presets import NO_TRANSFORMER
 
 LEADING_COLUMNS = ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
 
@@ -100,6 +101,16 @@ class Experiment:
                 rows.append(row)
         spread = self.folds.groupby(["model", "target"])[["rmse", "mae", "r2", "minmax_rmse"]].std().add_suffix("_sd")
         return _in_order(rows).join(spread, on=["model", "target"])
+
+    def transformer_gain(self, targets: list[str]) -> tuple[float, float, float] | None:
+        """The share of RMSE that the transformer takes away, as a mean over `targets`, and its paired 95% interval."""
+        if NO_TRANSFORMER not in self.forecasts:
+            return None
+        columns = [self.study.cohort.target_names.index(name) for name in targets]
+        if not (columns := [column for column in columns if NO_TRANSFORMER in self.models_of(column)]):
+            return None
+        errors = [(self.forecasts[name].mean - self.labels)[:, columns] for name in ("ehrbert", NO_TRANSFORMER)]
+        return mean_gain(*errors)
 
     @cached_property
     def adults(self) -> np.ndarray:

@@ -22,7 +22,6 @@ from ehrbert.timeline.windows import YEAR
 
 MOST_HORIZONS = 10
 MOST_NAMES = 2  # of the codes that one part of the history was recorded under
-KIND_OF_INPUT = {"conditions": "condition", "drugs": "drug"}
 
 
 @dataclass
@@ -126,7 +125,7 @@ def _describe_parts(
     names = data.codes.set_index("code")["description"].replace("", None).dropna().to_dict()
     names |= {entry["code"]: entry["label"] for entry in processor.target_entries}
     concepts = [("measurement", entry["unit"]) for entry in processor.measurements]
-    concepts += [(KIND_OF_INPUT[entry["kind"]], "") for entry in processor.codes]
+    concepts += [(entry["kind"].removesuffix("s"), "") for entry in processor.codes]
 
     rows = []
     for number in range(part.max() + 1):

@@ -18,10 +18,12 @@ from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.overlap import Overlap
 from ehrbert.evaluation.reliability import calibration_points, calibration_scores, threshold_tables
 from ehrbert.evaluation.subgroups import subgroup_scores
+from ehrbert.features.tokens import CODED_INPUTS
+from ehrbert.training.presets import NO_TRANSFORMER
 
 SCORES = ["model", "target", "n", "rmse", "rmse_low", "rmse_high", "rmse_sd", "mae", "r2", "interval_width"]
 SCORES += ["best_baseline", "ratio", "difference", "difference_low", "difference_high"]
-SHAPE = ("head", "head_members", "num_hidden_layers", "hidden_size", "max_tokens")
+SHAPE = ("head", "num_hidden_layers", "hidden_size", "max_tokens")
 CALIBRATION = ["bias", "bias_margin", "slope", "slope_margin", "coverage", "coverage_floor"]
 
 
@@ -49,6 +51,7 @@ class Findings:
     is_held_out: bool  # whether the scored people are known to have been held out from all fitting
     overlap: Overlap | None
     network: dict[str, Any] | None  # the shape of the one model that was trained or scored
+    transformer_gain: tuple[float, float, float] | None  # as in `Experiment`
     flow: pd.DataFrame
     audit: pd.DataFrame
     target_audit: pd.DataFrame
@@ -101,6 +104,7 @@ def gather_findings(experiment: Experiment, checkpoint: Path | None = None) -> F
         is_held_out=experiment.is_held_out,
         overlap=experiment.overlap,
         network=experiment.config and {name: getattr(experiment.config, name) for name in SHAPE},
+        transformer_gain=experiment.transformer_gain(list(metrics["target"].unique())),
         flow=_rounded(cohort.flow, "people", "excluded"),
         audit=_rounded(study.audit, "rows"),
         target_audit=_rounded(target_audit, "rows"),
@@ -149,7 +153,7 @@ def _ranking(experiment: Experiment, metrics: pd.DataFrame) -> pd.DataFrame:
 
 def _featured(models: list[str], ranking: pd.DataFrame) -> list[str]:
     ranked = list(dict.fromkeys([*ranking["model"], *models]))
-    networks = [name for name in ranked if name not in (*BASELINES, "recalibrated")]
+    networks = [name for name in ranked if name not in (*BASELINES, "recalibrated", NO_TRANSFORMER)]
     first = next(name for name in ("ehrbert", "paper", *networks, *ranked) if name in models)
     return list(dict.fromkeys([first, "recalibrated"])) if "recalibrated" in models else [first]
 
@@ -165,8 +169,7 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
         "categories": {name: values for name, values in processor["categories"].items() if values},
         "inputs": {
             "measurements": len(processor["measurements"]),
-            "conditions": kinds.count("conditions"),
-            "drugs": kinds.count("drugs"),
+            **{kind: kinds.count(kind) for kind in CODED_INPUTS},
         },
         "horizons": {name: fit["years"] for name, fit in processor["calibration"].items()},
         "simulated": provenance.holds_simulated_codes(codes),

@@ -25,9 +25,23 @@ def regression_scores(forecast: np.ndarray, label: np.ndarray, span: float | Non
 
 def bootstrap_rmse(errors: np.ndarray, seed: int = 0) -> np.ndarray:
     """[draws, models] from errors [people, models]. Every model meets the same resampled people, so they pair."""
-    rng, squares, people = np.random.default_rng(seed), errors**2, len(errors)
+    return np.sqrt(_resampled_sums(errors**2, seed) / len(errors))
+
+
+def _resampled_sums(table: np.ndarray, seed: int) -> np.ndarray:
+    """[draws, columns]: the sums of `table` [people, columns] over people drawn with replacement."""
+    rng, people = np.random.default_rng(seed), len(table)
     counts = (np.bincount(rng.integers(people, size=people), minlength=people) for _ in range(BOOTSTRAP_DRAWS))
-    return np.sqrt(np.array([count @ squares for count in counts]) / people)
+    return np.array([count @ table for count in counts])
+
+
+def mean_gain(errors: np.ndarray, others: np.ndarray) -> tuple[float, float, float]:
+    """1 less the mean ratio of two models' RMSE, and its paired 95% interval. Both errors are [people, targets]."""
+    squares = np.nan_to_num(np.hstack([errors, others]) ** 2)
+    own, other = np.split(np.vstack([squares.sum(axis=0), _resampled_sums(squares, 0)]), 2, axis=1)
+    gains = 1 - np.sqrt(np.divide(own, other, out=np.ones_like(own), where=other > 0)).mean(axis=1)
+    low, high = np.quantile(gains[1:], [0.025, 0.975])
+    return float(gains[0]), float(low), float(high)
 
 
 def threshold_scores(probability: np.ndarray, beyond: np.ndarray) -> dict[str, float]:

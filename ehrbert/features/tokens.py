@@ -30,6 +30,7 @@ INPUT_OF_KIND = {name.removesuffix("s"): name for name in (*CODED_INPUTS, "measu
 TOKEN_INPUTS = ("input_ids", "attention_mask", "age_ids", "visit_ids", "values", "times")  # each [people, tokens]
 STAY_DAYS = 30  # a stay, or a run of consecutive days, gives each code once in this many days
 STAY_TOKENS = 64  # and, targets aside, at most this many tokens, where each token is a position
+VISIT_COST = 20  # tokens that take as long to embed as a visit takes to pass through the layers
 VALUE_LIMIT = 6.0  # standard deviations
 
 
@@ -213,6 +214,12 @@ class Sequences:
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.maximum(self.stop - self.start, 1) + 1
+
+    @cached_property
+    def visit_costs(self) -> np.ndarray:
+        """What each window costs a model of visits, in tokens. Batches of like cost hold little padding."""
+        separators = np.flatnonzero(self.token == SEP)
+        return self.lengths + VISIT_COST * np.diff(np.searchsorted(separators, [self.start, self.stop]), axis=0)[0]
 
     def batch(self, rows: np.ndarray) -> dict[str, np.ndarray]:
         start, lengths, cutoff = self.start[rows], self.lengths[rows], self.cutoff[rows, None].astype(np.int32)

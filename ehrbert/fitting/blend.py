@@ -12,7 +12,8 @@ from ehrbert.forecast.inference import run_model
 from ehrbert.model.heads import EHRBertBlendHead
 from ehrbert.model.modeling_ehrbert import EHRBertForMultiTargetRegression
 
-PRIOR_SHARE, PRIOR_SD = 0.3, 0.3
+PRIOR_SD = 0.25
+PEOPLE_FOR_HALF_TRUST = 1000  # with a label. Before tuning people speak, the share is 0 for none and 1/2 for many
 
 
 @dataclass
@@ -49,7 +50,9 @@ class BlendFit:
         head.share.fill_(1)
         own, linear = run_model(model, self.encoded, rows), linear_logits(head, self.encoded, rows)
         weights = self.weights[rows] * ~self.is_train[rows]
-        share = best_share(own - linear, self.labels[rows] - linear, weights, self.person[rows])
+        people = np.array([len(np.unique(self.person[self.is_train & ~np.isnan(column)])) for column in self.labels.T])
+        prior = 0.5 * people / (people + PEOPLE_FOR_HALF_TRUST)
+        share = best_share(own - linear, self.labels[rows] - linear, weights, self.person[rows], prior)
         head.share.copy_(torch.from_numpy(share))
         self._fit_linear(head, self.weights)
         return linear + share * (own - linear)
@@ -68,17 +71,19 @@ def linear_logits(head: EHRBertBlendHead, encoded: EncodedWindows, rows: np.ndar
     return torch.cat([head.linear(block) for block in summaries]).float().cpu().numpy()
 
 
-def best_share(difference: np.ndarray, residual: np.ndarray, weights: np.ndarray, person: np.ndarray) -> np.ndarray:
+def best_share(
+    difference: np.ndarray, residual: np.ndarray, weights: np.ndarray, person: np.ndarray, prior: np.ndarray
+) -> np.ndarray:
     """For each target, the share from 0 to 1 of the transformer's `difference` from the linear forecast to keep.
 
-    It is the slope of the linear forecast's `residual` on that difference, drawn toward a prior by its standard error.
+    It is the slope of the linear forecast's `residual` on that difference, drawn toward `prior` by its standard error.
     """
-    shares = np.full(residual.shape[1], PRIOR_SHARE)
+    shares = prior.copy()
     for target, (offered, needed) in enumerate(zip(difference.T, residual.T, strict=True)):
         known = ~np.isnan(needed)
         offered, needed, weight = offered[known], needed[known], weights[known]
         if (size := weight @ offered**2) > 0:
             variance = (np.bincount(person[known], weight * offered * needed) ** 2).sum() / size**2
             slope = weight @ (offered * needed) / size
-            shares[target] += PRIOR_SD**2 / (PRIOR_SD**2 + variance) * (slope - PRIOR_SHARE)
+            shares[target] += PRIOR_SD**2 / (PRIOR_SD**2 + variance) * (slope - prior[target])
     return shares.clip(0, 1)

@@ -34,7 +34,7 @@ MIN_PEOPLE = 21  # anything held by fewer could single someone out
 MIN_LABELS = 30  # training people with a label, for a target to be learnt
 TAIL_PEOPLE = 10  # no decile edge lies among this many of the lowest or the highest values
 OUTLIERS = 3  # at least this many values at each end are pulled in, before a mean is taken
-JUMP_PEOPLE, JUMP_QUANTILE = 20_000, 0.95
+JUMP_PEOPLE, JUMP_QUANTILE = 20_000, 0.98
 FIRST_LOCAL_CONCEPT = 2_000_000_000  # OMOP's range for a site's own concepts
 
 
@@ -281,7 +281,8 @@ def _under_prefixes(
     prefixes: dict[str, list[str]], holders: dict[str, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], dict[str, list[str]]]:
     """The holders of each ICD code however it is spelt, and the parents of it and of each of its `prefixes`."""
-    people, parents = defaultdict(list), {}
+    people: dict[str, list[np.ndarray]] = defaultdict(list)
+    parents: dict[str, list[str]] = {}
     for code, chain in prefixes.items():
         people[chain[0]].append(holders[code])
         parents |= {prefix: chain[place : place + 1] for place, prefix in enumerate(chain, 1)}

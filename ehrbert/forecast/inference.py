@@ -35,7 +35,7 @@ class Regressor(Protocol):
 def cells_of(length: Any, config: EHRBertConfig) -> Any:
     """The numbers in one record's widest activations: its queries, keys and values, and its attention weights."""
     if config.positions == "visits":  # only the embeddings are of tokens, and no attention weights are kept
-        return length * 2 * config.hidden_size
+        return length * config.hidden_size // 2
     return length * (3 * config.hidden_size + config.num_attention_heads * length)
 
 
@@ -48,8 +48,9 @@ def run_model(model: Regressor, encoded: EncodedWindows, rows: np.ndarray) -> np
     config, device = model.config, model.device
     in_bf16 = config.forecasts_in_bf16 and has_bf16(device.type, config.hidden_size)
     in_bf16 &= device.type == "cpu" or fast_gpu()
-    order = np.argsort(encoded.sequences.lengths[rows], kind="stable")
-    lengths = encoded.sequences.lengths[rows[order]].astype(np.int64)
+    sequences = encoded.sequences
+    lengths = (sequences.visit_costs if config.positions == "visits" else sequences.lengths)[rows].astype(np.int64)
+    order = np.argsort(lengths, kind="stable")
 
     @torch.inference_mode()
     def run(part: slice) -> torch.Tensor:
@@ -60,7 +61,7 @@ def run_model(model: Regressor, encoded: EncodedWindows, rows: np.ndarray) -> np
             return model(**{name: tensor.to(device) for name, tensor in batch.items()})[0]
 
     reuse_freed_memory()
-    parts = chunks(cells_of(lengths, config), BATCH_CELLS.get(device.type, BATCH_CELLS["cpu"]))
+    parts = chunks(cells_of(lengths[order], config), BATCH_CELLS.get(device.type, BATCH_CELLS["cpu"]))
     # Cores that each take a batch of their own never wait for each other.
     outputs = in_threads(run, parts) if device.type == "cpu" else map(run, parts)
     return torch.cat(list(outputs)).cpu().numpy()[np.argsort(order)]

@@ -1,9 +1,10 @@
 """What each model is called, and what it is. `--help` reads this too, so it imports nothing."""
 
 MODELS = {
-    "ehrbert": (
-        "EHRBert",
-        "a Gaussian process, a ridge regression, a small network for each target, and a transformer with its head",
+    "ehrbert": ("EHRBert", "a transformer over visits, averaged with a Gaussian process and a ridge regression"),
+    "no_transformer": (
+        "No transformer",
+        "EHRBert without its transformer: the Gaussian process and the ridge regression",
     ),
     "recalibrated": ("Recalibrated", "the same model, with its forecasts and intervals adjusted to this data"),
     "paper": ("Paper's model", "the transformer and multi-target head of Poulain et al. (IEEE BIBM 2021)"),
@@ -15,6 +16,6 @@ MODELS = {
     "stagenet": ("StageNet", "a recurrent network that tracks stages of disease"),
     "mean": ("Mean", "the mean label of the people it was fitted to"),
     "last_value": ("Last value", "the person's last reading"),
-    "ridge": ("Ridge", "ridge regression on summaries of the history"),
-    "trees": ("Boosted trees", "gradient-boosted trees on summaries of the history"),
+    "ridge": ("Ridge", "ridge regression on summaries of the history and on every code"),
+    "trees": ("Boosted trees", "gradient-boosted trees on summaries of the history and on a regression on every code"),
 }

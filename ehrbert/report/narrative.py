@@ -104,7 +104,7 @@ def windows(found: Findings) -> str:
         else "Readings from inpatient and emergency visits count like any others."
     )
     return (
-        f"The cut-off lies {cutoff}, and nothing after it is read. A label is the mean of a target's daily means in a "
+        f"The cut-off lies {cutoff}, and no forecast reads past it. A label is the mean of a target's daily means in a "
         f"{design.window_years:g}-year window that starts {w.years(design.gap_years)} after the cut-off. {hospital} "
         "A person without a reading in that window is not scored on that target; no label is imputed."
     )
@@ -115,10 +115,11 @@ def inputs(found: Findings) -> str:
         return "The model reads the record up to the cut-off. Its own card lists its inputs and its training data."
     if not (saved := found.checkpoint):
         return (
-            "Models read the record up to the cut-off: age, sex, race, ethnicity, conditions, drugs and measurements, "
-            "less any that the model or the command leaves out."
+            "Models read the record up to the cut-off: age, sex, race, ethnicity, conditions, drugs, procedures, "
+            "observations and measurements, less any that the model or the command leaves out."
         )
     kinds = {"measurements": "measurement", "conditions": "condition group", "drugs": "drug"}
+    kinds |= {"procedures": "procedure", "observations": "observation"}
     read = [] if "age" in saved["without"] else ["age"]
     read += list(saved["categories"])
     read += [f"{size:,} {kinds[kind]}{'s' if size > 1 else ''}" for kind, size in saved["inputs"].items() if size]
@@ -127,29 +128,49 @@ def inputs(found: Findings) -> str:
     )
 
 
-def _has_four_parts(found: Findings) -> bool:
-    return found.network["head"] == "correction" if found.network else "ehrbert" in found.models
+def _head(found: Findings) -> str | None:
+    return found.network["head"] if found.network else "blend" if "ehrbert" in found.models else None
 
 
 def description(found: Findings, model: str) -> str:
     """`evaluate` calls a saved model `ehrbert`, whatever its preset."""
-    return MODELS["paper" if model == "ehrbert" and not _has_four_parts(found) else model][1]
+    if model == "ehrbert" and _head(found) == "correction":
+        return "a Gaussian process, a ridge regression, a small network for each target, and a transformer"
+    return MODELS["paper" if model == "ehrbert" and _head(found) != "blend" else model][1]
+
+
+def _transformer_gain(found: Findings) -> str:
+    if found.transformer_gain is None:
+        return "This run did not measure how much the transformer adds."
+    gain, low, high = found.transformer_gain
+    verdict = "It helped" if low > 0 else "It did harm" if high < 0 else "That is no clear difference"
+    change = w.interval(-100 * gain, -100 * high, -100 * low, 1, signed=True).replace(" (", "% (95% CI ")
+    return (
+        f"Against the same model without its transformer (no_transformer), RMSE changed by {change}, as a mean over "
+        f"the targets. {verdict}."
+    )
 
 
 def parts(found: Findings) -> str:
     """Everything that has a hand in the forecasts of the model that the page is about."""
-    transformer = "a transformer over the latest tokens of the record"
-    if shape := found.network:
+    shape, transformer = found.network, "a transformer"
+    if shape:
         size = f"{shape['num_hidden_layers']} layers, {shape['hidden_size']} wide"
-        transformer = f"a transformer of {size}, over the latest {shape['max_tokens']} tokens of the record"
-    if _has_four_parts(found):
+        transformer = f"a transformer of {size}, over the latest {shape['max_tokens']:,} tokens of the record"
+    if _head(found) == "blend":
         forecast = (
-            "EHRBert makes a forecast in four parts. A Gaussian process over the person's readings of the targets "
+            f"EHRBert takes a weighted mean of two forecasts. One is from {transformer}. It reads one visit after "
+            "another, and was trained to forecast from many cut-offs along each training person's whole record. The "
+            "other is from a Gaussian process over the person's readings of the targets, improved by a ridge "
+            "regression on summaries of the history. Tuning people set the weights for each target. A reading far "
+            f"from a person's steady ones counts for little. {_transformer_gain(found)}"
+        )
+    elif _head(found) == "correction":
+        forecast = (
+            "This model makes a forecast in four parts. A Gaussian process over the person's readings of the targets "
             "gives a first forecast. A ridge regression improves on it from summaries of the whole history. A small "
             "network for each target adds a curve, from that target's own summaries. Last, small networks read all "
-            f"the summaries beside {transformer}, and add a correction. Tuning people decide how much of the curves "
-            "and the correction is kept, so the transformer may add little or nothing; this run did not measure how "
-            "much."
+            f"the summaries beside {transformer}, and add a correction. {_transformer_gain(found)}"
         )
     elif shape:
         head = "one linear layer" if shape["head"] == "linear" else "a multi-target regression head"
@@ -169,7 +190,7 @@ def parts(found: Findings) -> str:
 
 
 def validation(found: Findings) -> str:
-    refit = " EHRBert's ridge regression is then fitted again, to both." * _has_four_parts(found)
+    refit = " EHRBert's ridge regression is then fitted again, to both." * (_head(found) == "blend")
     fitted = (
         "Vocabularies, scales and weights are fitted to training people; tuning people choose when to stop and size "
         f"the intervals.{refit} The simple baselines are fitted to both. The scored people play no part in any of it."

@@ -68,7 +68,7 @@ OF_VISITS = Stage(
     epochs=40,
     learning_rate=6e-3,
     batch_size=64,
-    weight_decay=0.3,
+    weight_decay=0.25,
     code_decay=15,
     beta2=0.98,
     may_use_bf16=False,
@@ -215,7 +215,7 @@ def scaled_to(recipe: Recipe, people: int, *, is_trained: bool) -> Recipe:
         decay = scale.restraint * (TRAINED_DECAY if is_trained else 1)
         decays: dict[str, Any] = {name: decay * getattr(stage, name) for name in ("weight_decay", "code_decay")}
         rate = stage.learning_rate * (TRAINED_RATE if is_trained and not recipe.has_own_rate else 1)
-        return replace(stage, learning_rate=rate, max_steps=steps, **decays)
+        return replace(stage, learning_rate=rate, batch_size=scale.batch_size, max_steps=steps, **decays)
 
     dropout = {"event_dropout_prob": 0.17 * scale.restraint, "hidden_dropout_prob": 0.1 * scale.restraint}
     config = SIZES[recipe.size or scale.size] | {name: round(p, 3) for name, p in dropout.items()} | recipe.config

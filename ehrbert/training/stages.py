@@ -100,9 +100,9 @@ def _train(
 ) -> list | None:
     """The trainer's log, or None if the GPU ran out of memory."""
     arguments = TrainingArguments(output_dir=str(folder), disable_tqdm=True, **keywords)
-    settings = data | {"patience": stage.patience, "code_decay": stage.code_decay}
+    settings: dict[str, Any] = data | {"patience": stage.patience, "code_decay": stage.code_decay}
     if stage.l2_penalty:
-        adam = {"lr": stage.learning_rate, "weight_decay": stage.l2_penalty, "fused": True}
+        adam: dict[str, Any] = {"lr": stage.learning_rate, "weight_decay": stage.l2_penalty, "fused": True}
         settings["optimizers"] = torch.optim.Adam(model.to(arguments.device).parameters(), **adam), None
     trainer = None
     try:

@@ -50,19 +50,20 @@ class WindowData:
 
     def arrow_batches(self) -> Iterator[pa.RecordBatch]:
         """A row for each of `rows`: the model's inputs without padding, their `length`, and any `labels`."""
-        rows_at_once = max(min(ROWS_AT_ONCE, TOKENS_AT_ONCE // int(self.lengths.max(initial=1))), 1)
+        lengths = self.lengths
+        rows_at_once = max(min(ROWS_AT_ONCE, TOKENS_AT_ONCE // int(lengths.max(initial=1))), 1)
         for start in range(0, len(self), rows_at_once):
             places = list(range(start, min(start + rows_at_once, len(self))))
             arrays = {name: tensor.numpy() for name, tensor in self.__getitems__(places).items()}
             filled = arrays.pop("attention_mask") > 0
-            offsets, columns = np.append(0, np.cumsum(filled.sum(1))).astype(np.int32), {}
-            columns |= self._cutoff_columns(places, arrays)
+            offsets = np.append(0, np.cumsum(filled.sum(1))).astype(np.int32)
+            columns = self._cutoff_columns(places, arrays)
             for name, array in arrays.items():
                 if name in TOKEN_INPUTS:
                     columns[name] = pa.ListArray.from_arrays(offsets, array[filled].astype(f"{array.dtype.kind}4"))
                 else:
                     columns[name] = array if array.ndim == 1 else as_lists(array)
-            yield pa.record_batch(columns | {"length": np.diff(offsets)})
+            yield pa.record_batch(columns | {"length": lengths[places].astype(np.int32)})
 
     def _cutoff_columns(self, places: list[int], arrays: dict[str, np.ndarray]) -> dict[str, pa.Array]:
         """Those of `arrays` that are padded in another way than the tokens. They are taken out of it."""
@@ -91,6 +92,10 @@ class CutoffData(WindowData):
         rows, filled = self.rows[places], self._filled(places)
         own = expand(self.bounds[rows], self.bounds[rows + 1])[1]
         return self.encoded.batch(rows) | padded_cutoffs(filled, self.cutoffs[own], self.labels[own])
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.encoded.sequences.visit_costs[self.rows]
 
     def _filled(self, places: list[int]) -> np.ndarray:
         counts = self.bounds[self.rows[places] + 1] - self.bounds[self.rows[places]]
