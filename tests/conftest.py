@@ -32,5 +32,5 @@ def export(tmp_path_factory):
 def run(export, tmp_path_factory):
     """What `train` writes for that export, after a few steps. Tests must not change it."""
     folder = tmp_path_factory.mktemp("run") / "run"
-    ehrbert.train(export, folder, max_steps=20)
+    ehrbert.train(export, folder, max_steps=20, pretraining_epochs=1)
     return folder

@@ -13,7 +13,7 @@ from ehrbert.timeline.arrays import expand, run_starts
 from ehrbert.timeline.records import Records
 from ehrbert.timeline.windows import YEAR, Windows
 
-FOLDS, PENALTIES, ITERATIONS = 4, (100.0, 600.0), 25
+FOLDS, PENALTIES, ITERATIONS = 4, (15.0, 100.0, 600.0), 25
 MOST_WINDOWS, MOST_ENTRIES = 150_000, 20_000_000
 WINDOWS_A_PERSON, NUM_TIMINGS, SUMMARY_PENALTY = 6, 4, 30.0
 BY_COMPANY, BY_SEX = 2.0, 0.4  # beside a code's own weight: the size of what it shares, and of a difference by sex
@@ -128,17 +128,19 @@ def _fit_target(table: CodeTable, labels: np.ndarray, fold: np.ndarray, related:
         return table.codes.T @ np.hstack([errors, errors * table.sex[:, None]])
 
     def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return np.tile(np.einsum("ij,ij->j", first, second).reshape(2, fits).sum(axis=0), 2) + 1e-20
+        return np.tile(np.einsum("ij,ij->j", first, second).reshape(2, fits).sum(axis=0), 2)
 
     wanted = unexplained(labels[:, None])
     residual = gradient_of(wanted)
     step, direction, weights = residual, prior(residual), np.zeros_like(residual)
-    size_now = dot(residual, direction)
+    size_now = first_size = dot(residual, direction)
     for _ in range(ITERATIONS):  # `direction` stays the prior's covariance times `step`, so that is never inverted
         change = gradient_of(unexplained(table.times(direction))) + np.tile(penalty, 2) * step
-        length = size_now / dot(direction, change)
+        unsolved = size_now > 1e-7 * first_size + 1e-12  # beyond that, rounding would steer
+        length = np.divide(size_now, dot(direction, change), out=np.zeros_like(size_now), where=unsolved)
         weights, residual = weights + length * direction, residual - length * change
         size_before, size_now = size_now, dot(residual, smoothed := prior(residual))
-        step, direction = residual + size_now / size_before * step, smoothed + size_now / size_before * direction
+        kept = np.divide(size_now, size_before, out=np.zeros_like(size_now), where=unsolved)
+        step, direction = residual + kept * step, smoothed + kept * direction
     errors = (np.square(wanted - unexplained(table.times(weights))) * ~used).sum(axis=0).reshape(-1, FOLDS).sum(axis=1)
     return weights.reshape(len(weights), 2, -1, FOLDS)[:, :, errors.argmin()].reshape(len(weights), -1)

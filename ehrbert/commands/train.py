@@ -29,7 +29,7 @@ from ehrbert.ownership import Result
 from ehrbert.readers import Source
 from ehrbert.storage.files import weights_digest
 from ehrbert.study import Study, open_study
-from ehrbert.training.presets import PRESETS, Recipe
+from ehrbert.training.presets import FORECAST, PRESETS, Recipe
 from ehrbert.training.stages import Fitted, fit, forecast_cohort
 from ehrbert.training.task import Task, build_task
 from ehrbert.training.transfer import StartingModel
@@ -110,7 +110,7 @@ class TrainingPlan:
         save_checkpoint(model, processor, folder)
 
     def write(self, study: Study, fitted: Fitted, folder: Path) -> Experiment:
-        experiment = score_held_out(study, fitted, self.recipe, self.settings)
+        experiment = score_held_out(study, fitted, self)
         experiment.overlap, experiment.script = self.overlap, self.script
         self.save(cast(EHRBertPreTrainedModel, fitted.model), fitted.processor, folder / "model")
         write_results(experiment, folder)
@@ -139,10 +139,12 @@ def plan_training(
     return TrainingPlan(recipe, chosen, start, settings | {"preset": start.preset, "init": init, "revision": revision})
 
 
-def score_held_out(study: Study, fitted: Fitted, recipe: Recipe, settings: dict[str, Any]) -> Experiment:
+def score_held_out(study: Study, fitted: Fitted, plan: TrainingPlan) -> Experiment:
     """Score a model beside the simple baselines, which are fitted to the training and the tuning people."""
     log.info("Fitting the baselines")
-    name = "ehrbert" if recipe.summaries else "paper"
+    name, settings = "ehrbert" if plan.recipe.summaries else "paper", plan.settings
+    left_out = set(plan.recipe.without) - set(PRESETS[plan.recipe.preset].without)  # by the user, and not by the paper
+    recipe = plan.options.adjust(replace(FORECAST, without=tuple(left_out)))
     rows = np.flatnonzero(study.split[study.cohort.windows.person] == HELD_OUT)
     forecasts = forecast_cohort(fitted.model, fitted.processor, study, rows, name)
     for baseline, mean in forecast_baselines(

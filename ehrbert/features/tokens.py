@@ -185,7 +185,7 @@ class Sequences:
         birth: np.ndarray,
         windows: Windows,
         max_tokens: int,
-        stay_tokens: float,
+        stay_tokens: float = STAY_TOKENS,
     ) -> "Sequences":
         readings = readings[thin_stays(readings, concepts.is_target, stay_tokens)]
         measured = np.flatnonzero(readings.concept < concepts.num_measurements)

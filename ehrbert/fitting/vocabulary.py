@@ -106,7 +106,7 @@ def with_one_token(measurement: dict[str, Any]) -> dict[str, Any]:
 
 
 def add_jumps(processor: EHRBertProcessor, records: Records, windows: Windows) -> None:
-    """Give each measurement its `jump`: a change from one reading to the next that few people's latest exceeds."""
+    """Give each measurement that lacks it a `jump`: a change between readings that few people's latest exceeds."""
     concepts, latest = processor.concepts, ColumnBuffer()
     for _, part, _ in records.histories(windows[:: len(windows) // JUMP_PEOPLE + 1]):
         readings = concepts.read(part)
@@ -115,7 +115,7 @@ def add_jumps(processor: EHRBertProcessor, records: Records, windows: Windows) -
         change = np.abs(readings.value[rows[last]] - readings.value[rows[last - 1]])
         latest.add(concept=readings.concept[rows[last]], change=change)
     for concept, changes in pd.DataFrame(latest.columns()).groupby("concept")["change"]:
-        if len(changes) >= 2 * MIN_PEOPLE:
+        if len(changes) >= 2 * MIN_PEOPLE and "jump" not in processor.measurements[concept]:
             level = min(JUMP_QUANTILE, 1 - TAIL_PEOPLE / len(changes))
             if jump := rounded(changes.quantile(level), 2):
                 processor.measurements[concept]["jump"] = concepts.jump[concept] = jump

@@ -29,14 +29,14 @@ class EHRBertConfig(PreTrainedConfig):
         positions: What the encoder attends over. "tokens" is BERT. With "visits", a position is the sum of a visit's
             events, and sees only those before it.
         hidden_size, num_hidden_layers, num_attention_heads, intermediate_size: The encoder's shape, as in BERT.
-        hidden_dropout_prob, attention_probs_dropout_prob, initializer_range, layer_norm_eps: As in BERT.
+        hidden_dropout_prob, attention_probs_dropout_prob, initializer_range, layer_norm_eps: As in BERT. With
+            "visits", `hidden_dropout_prob` also sets the share of codes that training hides.
         pad_token_id, eos_token_id, tie_word_embeddings: As in BERT.
         max_tokens: The longest input; a longer record keeps its most recent visits.
         max_age: Ages are embedded in quarter years up to this many years.
         num_sexes, num_races, num_ethnicities: Categories, with id 0 for "unknown". 1 leaves the input out.
         use_values: Also embed each value as a number and each event's time before the cut-off.
         related_size: For "visits": the length of each code's fixed vector of the company that it keeps.
-        event_dropout_prob: For "visits": the share of events that training hides.
         num_summaries: Width of the person's summaries, which the "blend" and "correction" heads read.
         targets: Names of the forecasting model's outputs, in order.
         head: "blend" for a weighted mean of the encoder's forecast and a linear one from the summaries; "mtr" for
@@ -76,7 +76,6 @@ class EHRBertConfig(PreTrainedConfig):
     num_ethnicities: int = 5
     use_values: bool = False
     related_size: int = 0
-    event_dropout_prob: float | int = 0.0
     num_summaries: int = 0
     targets: list[str] | None = None
     head: str = "mtr"

@@ -13,6 +13,7 @@ from ehrbert.model.visits import Visits
 
 TIME_SCALES = (0.1, 0.5, 1.5, 4.0, 10.0)  # years over which an event's recency fades
 STAGES_OF_LIFE = ((10, 8), (25, 12), (50, 15), (75, 15))  # the middle and the reach, in years, of smooth steps in age
+EVENT_DROPOUT = 1.7  # times that of hidden units
 NUM_VISIT_FACTS = 3 + len(STAGES_OF_LIFE)
 
 
@@ -72,10 +73,10 @@ class EHRBertEmbeddings(nn.Module):
             self.related_embeddings = nn.Linear(config.related_size, size, bias=False)
         if not by_visit:
             self.norm = nn.LayerNorm(size, eps=config.layer_norm_eps)
-            self.dropout = Dropout(config.hidden_dropout_prob)
+        self.dropout = Dropout(min(config.hidden_dropout_prob * (EVENT_DROPOUT if by_visit else 1), 1))
 
     def nearest_ids(self, inputs_embeds: Tensor) -> Tensor:
-        """[B, L]. A value has a vector for each code, so where there are no ids, the nearest code stands in."""
+        """[B, L]. A value has a vector for each code, so for `inputs_embeds` alone, the nearest code stands in."""
         table = self.code_embeddings(torch.arange(self.config.vocab_size, device=inputs_embeds.device))
         exactly = "donot_use_mm_for_euclid_dist"  # weight decay leaves some vectors very close
         return torch.cdist(inputs_embeds.detach().float(), table.detach().float(), compute_mode=exactly).argmin(-1)
@@ -115,9 +116,8 @@ class EHRBertEmbeddings(nn.Module):
 
     def _of_visits(self, codes: Tensor, visits: Visits) -> Tensor:
         """Nothing here depends on a later visit, or on where the record ends."""
-        kept = visits.is_event
-        if self.training and self.config.event_dropout_prob:  # or a person's codes would be learnt by heart
-            kept = kept & (torch.rand_like(visits.values) >= self.config.event_dropout_prob)
+        # Codes are dropped, or a person would be known by them and learnt by heart. Readings are too few to spare.
+        kept = visits.is_event & ((self.dropout(torch.ones_like(visits.values)) > 0) | (visits.values != 0))
         values = visits.values[..., None].to(codes.dtype)
         hidden = visits.total(torch.addcmul(codes, self.value_embeddings(visits.input_ids), values) * kept[..., None])
         if self.config.related_size:  # padding, whose id is 0, keeps no company

@@ -307,23 +307,27 @@ class EHRBertForMultiTargetRegression(EHRBertPreTrainedModel):
         config = self.config
         if cutoffs is not None and config.head != "blend":
             raise EHRBertError("only the head 'blend' forecasts from several `cutoffs`")
-        encoded = self.ehrbert.encode(
-            *(input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times),
-            *(_first_token(visit_ids), inputs_embeds, output_attentions, output_hidden_states),
-        )
-        hidden, visits = encoded.hidden, encoded.visits
-        with without_autocast(hidden):  # bf16 would leave a forecast with three digits
-            if cutoffs is not None:
-                years = cutoffs.new_tensor([config.horizons or [config.gap_years]])
-                pooled = self.ehrbert.pooler(hidden, visits, cutoffs)
-                logits = self.head.trajectories(pooled, hidden, visits, cutoffs, years)
-            elif config.head == "blend":
-                logits = self.head(self.ehrbert.pool(encoded), hidden, visits, summaries)
-            else:
-                pooled = self.dropout(self.ehrbert.pool(encoded))
+        inputs = (input_ids, age_ids, visit_ids, sex_ids, race_ids, ethnicity_ids, attention_mask, values, times)
+        options: dict[str, Any] = {"places": _first_token(visit_ids), "inputs_embeds": inputs_embeds}
+        options |= {"output_attentions": output_attentions, "output_hidden_states": output_hidden_states}
+        if config.head == "blend":
+            encoded: Any = self.ehrbert.encode(*inputs, **options)
+            logits = self._blend(encoded, summaries, cutoffs)
+        else:
+            encoded = self.ehrbert(*inputs, **options, return_dict=True)
+            pooled = self.dropout(encoded.pooler_output)
+            with without_autocast(pooled):  # bf16 would leave a forecast with three digits
                 logits = (self.head(pooled, summaries) if config.head == "correction" else self.head(pooled)).float()
         loss = None if labels is None else self.objective.loss(logits, labels, num_items_in_batch)
         return SequenceClassifierOutput(loss, logits, encoded.hidden_states, encoded.attentions)
+
+    def _blend(self, encoded: Encoded, summaries: Tensor | None, cutoffs: Tensor | None) -> Tensor:
+        hidden, visits = encoded.hidden, encoded.visits
+        with without_autocast(hidden):
+            if cutoffs is None:
+                return self.head(self.ehrbert.pool(encoded), hidden, visits, summaries)
+            years = cutoffs.new_tensor([self.config.horizons or [self.config.gap_years]])
+            return self.head.trajectories(self.ehrbert.pooler(hidden, visits, cutoffs), hidden, visits, cutoffs, years)
 
 
 @register_head("AutoModelForSequenceClassification")

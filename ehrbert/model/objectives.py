@@ -57,6 +57,9 @@ class TargetValues(Objective):
         check_shape(labels, "one number for each person and target", logits.shape)
         if count is not None and torch.as_tensor(count).shape != labels.shape[-1:]:
             raise EHRBertError("num_items_in_batch must count the labels of each target; one total gives a wrong loss")
+        if labels.ndim > 2:  # a batch's few labels of a rare target, at full weight, would shake the whole encoder
+            count = (self.count(labels) if count is None else torch.as_tensor(count)).float()
+            count = (count * count.mean()).sqrt()
         return masked_mse(logits.flatten(0, -2), labels.flatten(0, -2), count)
 
     def metrics(self, logits: Tensor, labels: Tensor) -> dict[str, float]:

@@ -217,8 +217,7 @@ def scaled_to(recipe: Recipe, people: int, *, is_trained: bool) -> Recipe:
         rate = stage.learning_rate * (TRAINED_RATE if is_trained and not recipe.has_own_rate else 1)
         return replace(stage, learning_rate=rate, batch_size=scale.batch_size, max_steps=steps, **decays)
 
-    dropout = {"event_dropout_prob": 0.17 * scale.restraint, "hidden_dropout_prob": 0.1 * scale.restraint}
-    config = SIZES[recipe.size or scale.size] | {name: round(p, 3) for name, p in dropout.items()} | recipe.config
+    config = SIZES[recipe.size or scale.size] | {"hidden_dropout_prob": round(0.1 * scale.restraint, 3)} | recipe.config
     pretraining = recipe.pretraining and scaled(recipe.pretraining)
     return replace(recipe, config=config, pretraining=pretraining, finetuning=scaled(recipe.finetuning))
 

@@ -15,7 +15,7 @@ def _shape(width: int, layers: int) -> dict[str, int]:
 SIZES = {"small": _shape(64, 2), "base": _shape(96, 3), "large": _shape(256, 6)}
 # The training people from which each is chosen.
 SIZE_FROM = {"small": 0, "base": 100_000, "large": 2_000_000}
-BATCH_FROM = {32: 0, 64: 8_000, 128: 50_000}
+BATCH_FROM = {32: 0, 64: 5_000, 128: 50_000}
 
 
 @dataclass(frozen=True)

@@ -16,9 +16,10 @@ MOST_TUNING_RECORDS = 4_000  # they only follow the loss
 
 @dataclass
 class Timelines:
-    """`data` has a row for each person, and `is_train` marks those of training people."""
+    """`data` has a row for each of `people`, and `is_train` marks the training people among them."""
 
     data: CutoffData
+    people: np.ndarray
     is_train: np.ndarray
     horizons: list[float]
 
@@ -47,7 +48,7 @@ class Timelines:
         found.labels[found.day < first_day[row]] = np.nan  # before any event that is known, or that fits
         cutoffs = ((windows.cutoff[row] - found.day) / YEAR).astype(np.float32)
         data = CutoffData(encoded, np.arange(len(windows)), labels=found.labels, bounds=bounds, cutoffs=cutoffs)
-        return cls(data, train[windows.person], years)
+        return cls(data, windows.person, train[windows.person], years)
 
     def records(self) -> tuple[WindowData, WindowData]:
         """Each training person's record without labels, and each tuning person's."""

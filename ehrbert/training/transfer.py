@@ -82,7 +82,7 @@ class StartingModel:
             return recipe
         own = EHRBertConfig.__annotations__.keys() - FROM_DATA - {"format_version", "label_mean", "label_std"}
         if recipe.summaries:  # dropout follows from the new cohort
-            own -= {"event_dropout_prob", "hidden_dropout_prob"}
+            own -= {"hidden_dropout_prob"}
         config = {name: getattr(self.model.config, name) for name in own}
         return replace(recipe, config=config, max_tokens=self.processor.max_tokens)
 

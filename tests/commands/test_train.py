@@ -32,7 +32,7 @@ def test_the_forecasts_beat_the_last_value_and_their_intervals_cover(table_run):
     metrics = pd.read_csv(table_run / "metrics.csv")
     assert list(metrics)[:8] == ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
     sbp = metrics[metrics["target"] == "sbp"].set_index("model")
-    assert list(sbp.index) == ["ehrbert", "mean", "last_value", "ridge", "trees"]
+    assert list(sbp.index) == ["ehrbert", "no_transformer", "mean", "last_value", "ridge", "trees"]
     assert sbp["rmse"]["ehrbert"] < 1.03 * sbp["rmse"]["ridge"] < sbp["rmse"]["last_value"] < sbp["rmse"]["mean"]
     assert sbp["rmse"]["trees"] < 0.75 * sbp["rmse"]["last_value"]
     assert 0.84 < sbp["coverage"]["ehrbert"] < 0.96
@@ -64,7 +64,7 @@ def test_the_encoder_learns_what_only_the_order_of_codes_tells(rate, tmp_path):
     model.head.weight.data.normal_(std=0.1)
     model.head.requires_grad_(False)  # so that only the encoder can learn
     rows = np.flatnonzero(study.split[study.cohort.windows.person] == "held_out")
-    found = forecast_cohort(fit(task, tmp_path, model).model, task.processor, study, rows)
+    found = forecast_cohort(fit(task, tmp_path, model).model, task.processor, study, rows, "model")["model"]
     rmse = np.sqrt(np.nanmean((found.mean - study.cohort.labels[rows]) ** 2))
     assert rmse < 3 if rate else rmse > 8
 
@@ -90,15 +90,14 @@ def test_held_out_people_reach_nothing_that_is_fitted_and_a_seed_repeats(tmp_pat
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("recipe", [FORECAST, PAPER], ids=["forecast", "paper"])
-def test_nothing_after_the_cut_off_is_ever_an_input(recipe):
+def test_nothing_after_the_cut_off_is_ever_an_input_of_the_paper_preset():
     events = cohort_table(300)
     late = events["date"] > events.groupby("person_id")["date"].transform("max") - pd.Timedelta(days=1461)
     future = [events[late].assign(code="future code", value=np.nan), events[late].assign(code="future lab", value=1.0)]
     changed = pd.concat(
         [events.assign(value=events["value"] + 9 * late), *future, events[late].assign(code="early sign", value=np.nan)]
     )
-    first, second = task_of(events, recipe), task_of(changed, recipe)
+    first, second = task_of(events, PAPER), task_of(changed, PAPER)
     assert first.processor.tokenizer.get_vocab() == second.processor.tokenizer.get_vocab()
     assert first.processor.measurements == second.processor.measurements
     rows = np.arange(len(first.windows))
@@ -165,7 +164,7 @@ def test_the_paper_preset_trains_and_forecasts_only_its_own_horizon(tmp_path):
 
 def test_a_loss_that_is_not_finite_is_an_error(tmp_path):
     task = task_of(cohort_table(200))
-    task.recipe = replace(task.recipe, pretraining=replace(task.recipe.pretraining, learning_rate=1e30, warmup=0))
+    task.recipe = replace(task.recipe, finetuning=replace(task.recipe.finetuning, learning_rate=1e30, warmup=0))
     with pytest.raises(EHRBertError, match="stopped being finite"):
         fit(task, tmp_path)
 

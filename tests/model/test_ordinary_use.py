@@ -27,12 +27,13 @@ from tests.model.test_kernels import problem
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*RANDOM", "ignore::FutureWarning")
 EVENTS = pd.DataFrame({"person_id": ["b", "b", "a"], "age": [30, 32, 35], "code": "sbp", "value": [120, 131, 140]})
-KINDS = ["mlm", "mtr", "linear", "correction", "classes"]
+KINDS = ["mlm", "mtr", "linear", "correction", "blend", "classes"]
+BLEND = {"head": "blend", "positions": "visits", "num_summaries": 3, "target_token_ids": [6, 7], "horizons": [1, 5]}
 
 
 def model_and_batch(kind):
     changes = {"head": kind, "num_summaries": 3} if kind in ("linear", "correction") else {}
-    model, batch = problem(kind, tokens=12, **changes)
+    model, batch = problem(kind, tokens=12, **BLEND if kind == "blend" else changes)
     batch = {name: value for name, value in batch.items() if name != "places"} | {"summaries": torch.randn(16, 3)}
     if kind == "classes":
         model.config.num_labels = 3
@@ -189,7 +190,7 @@ def test_a_misspelt_or_missing_keyword_is_refused(run):
 def test_shards_and_variants_are_written_checked_and_replaced(run, tmp_path):
     model = EHRBertModel.from_pretrained(run / "model")
     model.save_pretrained(tmp_path)
-    model.save_pretrained(tmp_path, max_shard_size="300KB")
+    model.save_pretrained(tmp_path, max_shard_size="150KB")
     shards = sorted(tmp_path.glob("*.safetensors"))
     assert len(shards) > 2 and all("-of-" in shard.name for shard in shards)
     model.save_pretrained(tmp_path, variant="copy")

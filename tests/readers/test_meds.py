@@ -47,7 +47,7 @@ def test_targets_by_parent_code_name_and_text(folder):
 def test_kinds_and_descriptions(folder):
     found = read(folder)
     assert codes(found, "2") == ["RACE//black", "ETHNICITY//not_hispanic", "MEDS_BIRTH", "VISIT//inpatient"]
-    assert list(found.events().query("subject_id == 1").kind)[-3:] == ["other", "condition", "drug"]
+    assert list(found.events().query("subject_id == 1").kind)[-3:] == ["observation", "condition", "drug"]
     entry = found.codes.set_index("code").loc["DIAGNOSIS//ICD//10//I951"]
     assert (entry.description, list(entry.parent_codes)) == ("Hypotension", ["ICD10CM/I95.1"])
 

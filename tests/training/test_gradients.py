@@ -14,7 +14,14 @@ from transformers import TrainerCallback, TrainingArguments
 import ehrbert
 
 PEOPLE, TOKENS, VOCABULARY = 16, 9, 30
-KINDS = ("mtr", "correction", "mlm", "classes")
+KINDS = ("mtr", "cutoffs", "mlm", "classes")
+BLEND = {
+    "head": "blend",
+    "positions": "visits",
+    "use_values": True,
+    "horizons": [1, 3],
+    "target_token_ids": [6, 7, 8, 9],
+}
 
 
 def problem(kind):
@@ -22,7 +29,7 @@ def problem(kind):
     torch.manual_seed(0)
     config = ehrbert.EHRBertConfig(
         vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16,
-        head="correction" if kind == "correction" else "mtr", num_summaries=4 * (kind == "correction"), head_size=8,
+        head_size=8, **(BLEND if kind == "cutoffs" else {}),
         hidden_dropout_prob=0, attention_probs_dropout_prob=0, head_dropout_prob=0, targets=list("abcd"),
     )  # fmt: skip
     tokens, person = torch.randint(6, VOCABULARY, (PEOPLE, TOKENS)), torch.ones(PEOPLE, dtype=torch.long)
@@ -36,14 +43,20 @@ def problem(kind):
     if kind == "classes":
         return ehrbert.EHRBertForSequenceClassification(config), batch | {"labels": (torch.arange(PEOPLE) < 3).long()}
     labels = torch.where(torch.arange(PEOPLE)[:, None] < torch.tensor([16, 7, 1, 0]), torch.randn(PEOPLE, 4), torch.nan)
-    return ehrbert.EHRBertForMultiTargetRegression(config), batch | {
-        "labels": labels,
-        "summaries": torch.randn(PEOPLE, 4),
-    }
+    model = ehrbert.EHRBertForMultiTargetRegression(config)
+    if kind == "cutoffs":
+        model.head.linear.requires_grad_(False)  # as in training, where it is solved for
+        labels = labels[:, None, None] + torch.randn(PEOPLE, 3, 2, 4)
+        batch |= {
+            "values": torch.randn(PEOPLE, TOKENS),
+            "times": 2.0 - tokens % 3,
+            "cutoffs": 2 * torch.rand(PEOPLE, 3),
+        }
+    return model, batch | {"labels": labels}
 
 
 def gradients(model):
-    return {name: weight.grad.cpu().clone() for name, weight in model.named_parameters()}
+    return {name: weight.grad.cpu().clone() for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def full_batch(kind):
@@ -70,8 +83,9 @@ def one_step(kind, batch_size, accumulation, graphs, folder, on_gpu=False):
     rows = [{name: column[row] for name, column in batch.items()} for row in range(PEOPLE)]
     data = {"train_dataset": rows, "eval_dataset": rows}
     trainer = ehrbert.EHRBertTrainer(model, arguments, graphs=graphs, callbacks=[Record()], **data)
-    assert trainer.graphs == graphs
-    with mock.patch("ehrbert.training.shapes.PART_CELLS", 1000):  # some batches are split, and not alike on each rank
+    assert trainer.graphs == (graphs and kind != "cutoffs")
+    # Some batches are split, and not alike on each rank.
+    with mock.patch("ehrbert.training.shapes.PART_CELLS", 200 if kind == "cutoffs" else 1000):
         loss = trainer.train().training_loss
     assert loss == pytest.approx(full_batch(kind)[1], rel=1e-4)
     return found[1], trainer.evaluate()["eval_loss"], arguments.world_size
@@ -81,13 +95,7 @@ def assert_as_full_batch(kind, gradient, eval_loss):
     expected, loss = full_batch(kind)
     assert max(value.abs().max() for value in expected.values()) > 1e-2
     torch.testing.assert_close(gradient, expected, atol=1e-6, rtol=1e-4)
-    if kind == "classes":
-        assert eval_loss == pytest.approx(loss, rel=1e-4)
-    elif kind != "mlm":  # an ensemble trains on its members' errors, and is judged by its mean's
-        model, batch = problem(kind)
-        errors = (model.eval()(**batch).logits - batch["labels"]).square().nanmean(0).nan_to_num()
-        assert eval_loss == pytest.approx(errors.mean().item(), rel=1e-4)
-        assert kind == "correction" or eval_loss == pytest.approx(loss, rel=1e-4)
+    assert kind == "mlm" or eval_loss == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", KINDS)

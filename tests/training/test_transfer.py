@@ -65,11 +65,10 @@ def test_the_encoder_starts_out_reading_the_old_site_as_before(task):
 
 
 def test_a_shared_target_keeps_its_own_part_of_the_head(task):
-    before, after = task.start.model.head.output, task.finetuning_model().head.output
-    axis = -1 if task.recipe.summaries else 0
-    assert before.weight.select(axis, 1).any()
-    torch.testing.assert_close(after.weight.select(axis, 0), before.weight.select(axis, 1))
-    assert not any(torch.equal(after.weight.select(axis, 1), before.weight.select(axis, target)) for target in (0, 1))
+    layer = "future" if task.recipe.summaries else "output"
+    before, after = (getattr(one.head, layer).weight.view(2, -1) for one in (task.start.model, task.finetuning_model()))
+    torch.testing.assert_close(after[0], before[1])
+    assert not any(torch.equal(after[1], own) for own in before)
 
 
 @pytest.mark.parametrize("old", ["forecast"], indirect=True)
