@@ -95,7 +95,10 @@ def main() -> None:
             **head_settings(train_dataset) | overrides,
         )
 
-        # 4. Trainer
+        # 4. Trainer. The default's small encoder learns best at a rate that would undo the paper's.
+        if model.config.positions == "visits":
+            parser.set_defaults(learning_rate=3e-3, num_train_epochs=6)
+            training_args = parser.parse_args_into_dataclasses()[-1]
         trainer = EHRBertTrainer(
             model=model,
             args=training_args,

@@ -15,6 +15,8 @@ PROCESS = ("mean", "log_sd", "erratic")  # the Gaussian process's, for each targ
 SERIES = ("last", "mean", "recent", "lasting", "shrunk", "fresh", "robust", "slope", "spread", "seen", "since", "count")
 OF_CODE = ("ever", "recent", "new")
 SETTING = ("sex", "age_by_sex", "years_ahead")
+# The Gaussian process's forecast times each of these, so that a linear model can trust it more for some people.
+BENDS = ("mean", "log_sd", "erratic", "age", "sex", "years_ahead", "at_visit")
 YEARS_UNIT = 2  # `years_ahead` is the horizon less the scored one, over this
 PERSON = ("age", "age_squared", "record_years", "visits", "recent_visits", "since_visit", "at_visit")
 # These follow PERSON as linear splines, so that a linear model can bend.
@@ -38,6 +40,7 @@ class SummaryColumns:
         measurements: A key for each summarised measurement. The targets come first, unless there are none.
         codes: The tokens of the summarised conditions and drugs.
         categories: The known values of sex, race and ethnicity.
+        has_bends: Whether there are the products of `BENDS`, which format 1 lacks.
     """
 
     targets: Sequence[Any]
@@ -45,6 +48,7 @@ class SummaryColumns:
     measurements: Sequence[Any]
     codes: Sequence[str]
     categories: Mapping[str, Sequence[str]]
+    has_bends: bool = False
 
     @cached_property
     def blocks(self) -> dict[str, list[Column]]:
@@ -56,7 +60,8 @@ class SummaryColumns:
             "setting": list(product(SETTING)),
             "person": [*product(PERSON), *splines],
         }
-        return blocks | {name: list(product(self.categories[name])) for name in DEMOGRAPHICS}
+        blocks |= {name: list(product(self.categories[name])) for name in DEMOGRAPHICS}
+        return blocks | {"bends": list(product(BENDS, self.targets if self.has_bends and self.has_process else ()))}
 
     @cached_property
     def names(self) -> list[Column]:

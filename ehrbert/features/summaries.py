@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ehrbert.features.columns import KNOTS, OF_CODE, PERSON, SERIES, SETTING, YEARS_UNIT, SummaryColumns
+from ehrbert.features.columns import BENDS, KNOTS, OF_CODE, PERSON, SERIES, SETTING, YEARS_UNIT, SummaryColumns
 from ehrbert.features.gaussian_process import GaussianProcess, ProcessScale
 from ehrbert.features.tokens import Concepts, Readings, category_ids
 from ehrbert.timeline.arrays import chunks, expand, run_starts
@@ -79,6 +79,10 @@ class Summariser:
                 evidence[rows, :, EVIDENCE.index("process_sd")] = log_sd
                 evidence[rows, :, EVIDENCE.index("erratic")] = erratic
                 blocks["process"] = np.stack([mean, log_sd, erratic], axis=1)  # in the order of PROCESS
+                named = dict(zip((*SETTING, *PERSON), (*blocks["setting"].T, *blocks["person"].T), strict=False))
+                factors = {name: column[:, None] for name, column in named.items()}
+                factors |= {"mean": np.tanh(mean / 2), "log_sd": log_sd, "erratic": erratic}
+                blocks["bends"] = np.stack([mean * factors[name] for name in BENDS], axis=1)
             summaries[rows] = columns.join(blocks)
         return summaries, evidence
 

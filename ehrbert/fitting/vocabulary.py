@@ -35,6 +35,8 @@ MIN_LABELS = 30  # training people with a label, for a target to be learnt
 TAIL_PEOPLE = 10  # no decile edge lies among this many of the lowest or the highest values
 OUTLIERS = 3  # at least this many values at each end are pulled in, before a mean is taken
 JUMP_PEOPLE, JUMP_QUANTILE = 20_000, 0.98
+# The first codes are summarised, and routine procedures and questions must not crowd out diagnoses and drugs.
+RANK_WEIGHTS = {"procedures": 0.2, "observations": 0.2}
 FIRST_LOCAL_CONCEPT = 2_000_000_000  # OMOP's range for a site's own concepts
 
 
@@ -273,7 +275,7 @@ def _fit_codes(
                 entry |= {"token": [*members, token][0], "icd": token}
             shown = (code for code in members if code == token or code in common or not (cut_down or code in own))
             listed = [name for code in shown for name in (code, *_aliases(code, ids))]
-            fitted.append((-people, token, entry | {"members": listed}))
+            fitted.append((-people * RANK_WEIGHTS.get(kind, 1), token, entry | {"members": listed}))
     return [entry for *_, entry in sorted(fitted, key=lambda row: row[:2])]
 
 

@@ -43,7 +43,8 @@ class EHRBertProcessor(ProcessorMixin):
         without: Inputs that the model does not use.
         max_tokens: The longest input; a longer record keeps its most recent visits.
         stay_tokens: The most tokens of one visit, besides the targets; None for no limit.
-        summaries: How many of `measurements` and `codes` are summarised; None for a model without summaries.
+        summaries: How many of `measurements` and `codes` are summarised, and whether there are `bends`; None for a
+            model without summaries.
         filter: The `GaussianProcess`, as it is stored.
         calibration: Each target's `TargetCalibration`, as it is stored.
         readings: "routine" if the readings of inpatient and emergency visits are left out, else "all".
@@ -176,7 +177,7 @@ class EHRBertProcessor(ProcessorMixin):
             for entries in (self.target_entries, self.measurements[: sizes["measurements"]])
         )
         codes = [entry["token"] for entry in self.codes[: sizes["codes"]]]
-        return SummaryColumns(targets, self.filter is not None, measurements, codes, self.categories)
+        return SummaryColumns(targets, self.filter is not None, measurements, codes, self.categories, "bends" in sizes)
 
     @property
     def summariser(self) -> Summariser:

@@ -34,6 +34,7 @@ from ehrbert.signals import last_message
 from ehrbert.storage.files import CARD, CONFIG, WEIGHTS
 from ehrbert.study import Study, fingerprint
 from ehrbert.training.presets import with_config
+from ehrbert.training.scaling import SIZES
 from ehrbert.training.stages import Fitted, loss_curves
 from ehrbert.training.task import Task
 
@@ -96,7 +97,8 @@ class TrainingRun:
             start, options = (model_args.model_name_or_path, model_args.model_revision), data_args.cohort_options()
             plan = plan_training(model_args.preset, data_args.cohort, *start, seed, options)
             plan.recipe = with_config(plan.recipe, model_args.overrides())
-            EHRBertConfig(**plan.recipe.config)  # settings that do not agree are refused before the data is read
+            # Settings that do not agree are refused before the data is read.
+            EHRBertConfig(**(SIZES["small"] if plan.recipe.summaries else {}) | plan.recipe.config)
             study, task = plan.prepare(self._source(data_args), self.workdir, progress=self.workdir)
             self._prepared = plan, study
             script = Path(sys.argv[0]).read_bytes() if Path(sys.argv[0]).is_file() else None  # people edit these

@@ -65,7 +65,7 @@ def preset_of(head: str | None) -> str:
 
 # Its shape, dropout, decay and steps are completed for each cohort by `scaled_to`.
 OF_VISITS = Stage(
-    epochs=40,
+    epochs=24,
     learning_rate=6e-3,
     batch_size=64,
     weight_decay=0.25,

@@ -214,7 +214,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
 
     if recipe.summaries:
         common = processor.summaries or {"measurements": len(processor.measurements), "codes": len(processor.codes)}
-        processor.summaries = {name: min(most, common[name]) for name, most in SUMMARIES.items()}
+        processor.summaries = {name: min(most, common[name]) for name, most in SUMMARIES.items()} | {"bends": True}
         processor.summaries["measurements"] = max(
             processor.summaries["measurements"], int(processor.concepts.is_target.sum())
         )

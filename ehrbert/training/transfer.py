@@ -13,7 +13,7 @@ import torch
 from ehrbert.errors import EHRBertError
 from ehrbert.features.gaussian_process import GaussianProcess
 from ehrbert.fitting.related import holdings
-from ehrbert.fitting.vocabulary import MIN_PEOPLE, build_tokenizer, with_one_token
+from ehrbert.fitting.vocabulary import MIN_PEOPLE, RANK_WEIGHTS, build_tokenizer, with_one_token
 from ehrbert.model.base import EHRBertPreTrainedModel
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.model.heads import NUM_POWERS
@@ -160,7 +160,9 @@ class StartingModel:
         ]
         holders[holders < MIN_PEOPLE] = 0
         old_tokens = {entry["token"] for entry in old.codes}
-        ranked = sorted(zip(holders, codes.values(), strict=True), key=lambda pair: -pair[0])
+        ranked = sorted(
+            zip(holders, codes.values(), strict=True), key=lambda pair: -pair[0] * RANK_WEIGHTS.get(pair[1]["kind"], 1)
+        )
         kept = [entry for people, entry in ranked if people or entry["token"] in old_tokens]
         common = {"measurements": len(fresh.measurements), "codes": int(np.count_nonzero(holders))}
         return build(merged, kept, None if old.summaries is None else common)

@@ -102,18 +102,16 @@ def test_refusals_name_the_cause_and_leave_nothing(run, tmp_path, person, name, 
     assert not list(tmp_path.iterdir())
 
 
-def test_output_attentions_gives_weights_over_the_real_tokens(run):
+def test_output_attentions_gives_weights_over_each_visit_and_those_before_it(run):
     model, processor = load_checkpoint(run / "model")
     events = pd.concat([table((28, "sbp", 120), (30, "bmi", 31)), table((30, "sbp", 120)).assign(person_id="q")])
     batch = processor(events).to(model.device)
     with torch.no_grad():
         plain, found = model(**batch), model(**batch, output_attentions=True)
-    tokens = batch["input_ids"].shape[1]
     assert len(found.attentions) == model.config.num_hidden_layers
     for weights in found.attentions:
-        assert weights.shape == (2, model.config.num_attention_heads, tokens, tokens)
-        on_real = (weights * batch["attention_mask"][:, None, None]).sum(-1)
-        torch.testing.assert_close(on_real, torch.ones_like(on_real))
+        assert weights.shape == (2, model.config.num_attention_heads, 2, 2)
+        torch.testing.assert_close(weights.tril().sum(-1), torch.ones_like(weights[..., 0]))
     torch.testing.assert_close(found.logits, plain.logits, atol=1e-4, rtol=0)
 
 

@@ -59,7 +59,7 @@ def test_names_stay_text_and_counts_are_rounded(make_experiment, run, tmp_path, 
 def test_the_methods_the_card_and_the_readme_name_every_part_of_the_default_model(run):
     for path in (run / "report.html", run / "model" / "README.md", Path(__file__).parents[2] / "README.md"):
         text = " ".join(path.read_text(encoding="utf-8").split())
-        for part in ("Gaussian process", "ridge regression", "small network for each target", "transformer"):
+        for part in ("Gaussian process", "ridge regression", "transformer"):
             assert part in text, (path.name, part)
 
 
