@@ -22,7 +22,7 @@ from ehrbert.training.task import Task, build_task
 
 
 def seconds(task: Task, name: str, way: str) -> float:
-    stage, model = replace(getattr(FORECAST, name), max_steps=150), getattr(task, f"{name}_model")()
+    stage, model = replace(getattr(task.recipe, name), max_steps=150), getattr(task, f"{name}_model")()
     collator, began = (
         EHRBertCollator(task.processor, name == "pretraining", seed=0, only_masked=True),
         time.perf_counter(),

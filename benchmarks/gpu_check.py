@@ -185,7 +185,7 @@ def main() -> None:
         for some in rounds(check):
             run(some, min(os.cpu_count() or 1, 6))
         check.deadline = began + SECONDS
-        sides = [(preset, side) for preset in ("paper", "forecast") for side in ("stock", "default", "fast")]
+        sides = [*(("paper", side) for side in ("stock", "default", "fast")), ("forecast", "default")]
         run({f"speed {preset} {side}": partial(check.speed, preset, side) for preset, side in sides}, 1)
     failed = [name for name, found in steps.items() if not found["ok"]]
     print(f"Wrote {given.out}. Failed: {', '.join(failed) or 'none'}.")

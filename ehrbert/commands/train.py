@@ -136,6 +136,8 @@ def plan_training(
     processor = model.checked_processor()
     start, chosen = StartingModel(model, processor), sort_options(cohort, processor.windows | options)
     recipe = chosen.adjust(start.recipe(preset))
+    if not start.has_weights:
+        log.info("The starting model is of an earlier design. It gives its vocabulary and scales, and no weights.")
     return TrainingPlan(recipe, chosen, start, settings | {"preset": start.preset, "init": init, "revision": revision})
 
 

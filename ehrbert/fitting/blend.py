@@ -26,6 +26,7 @@ class BlendFit:
         weights: [windows], like the next two; 0 for a window without a label.
         person: Whose each window is.
         is_train: Marks those of training people. The others are the tuning people's.
+        was_trained: Whether the transformer had learnt to forecast from other people before.
     """
 
     encoded: EncodedWindows
@@ -34,6 +35,7 @@ class BlendFit:
     weights: np.ndarray
     person: np.ndarray
     is_train: np.ndarray
+    was_trained: bool
 
     def start(self, head: EHRBertBlendHead) -> None:
         """Before training: solve for the linear forecast, and freeze it."""
@@ -51,7 +53,7 @@ class BlendFit:
         own, linear = run_model(model, self.encoded, rows), linear_logits(head, self.encoded, rows)
         weights = self.weights[rows] * ~self.is_train[rows]
         people = np.array([len(np.unique(self.person[self.is_train & ~np.isnan(column)])) for column in self.labels.T])
-        prior = 0.5 * people / (people + PEOPLE_FOR_HALF_TRUST)
+        prior = 0.5 * np.maximum(people / (people + PEOPLE_FOR_HALF_TRUST), self.was_trained)
         share = best_share(own - linear, self.labels[rows] - linear, weights, self.person[rows], prior)
         head.share.copy_(torch.from_numpy(share))
         self._fit_linear(head, self.weights)

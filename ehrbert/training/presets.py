@@ -95,7 +95,7 @@ FORECAST = Recipe(
     pretrains=False,
     finetuning=OF_VISITS,
 )
-TRAINED_DECAY, TRAINED_RATE = 0.3, 0.2  # shares of the usual ones, for a model that goes on from a trained one
+TRAINED_DECAY, TRAINED_RATE = 0.1, 0.1  # shares of the usual ones, for a model that goes on from a trained one
 NOT_IN_THE_PAPER = ("procedures", "observations")
 
 PAPER = Recipe(

@@ -128,7 +128,8 @@ class Task:
 
     def _blend_fit(self) -> BlendFit:
         weights, columns = (self.repeats / self.repeats.max()).astype(np.float32), self.processor.summary_columns
-        return BlendFit(self.encoded, columns, self.labels, weights, self.windows.person, self.is_train)
+        was_trained = self.start is not None and self.start.is_trained_for(self.processor)
+        return BlendFit(self.encoded, columns, self.labels, weights, self.windows.person, self.is_train, was_trained)
 
     def calibrate(self, model: Regressor) -> None:
         """Complete `model` and the processor once fine-tuning is over.
