@@ -33,7 +33,7 @@ def tasks() -> None:
 
 
 def gradients() -> None:
-    """Of a step in fp32, beside the ordinary one on the CPU. For `paper`, the second batch replays the first's graph."""
+    """Of a step in fp32, beside the ordinary one on the CPU. For `paper`, the second batch replays a graph."""
     for preset in PRESETS:
         task = open_task(preset)
         config = task.config(None)

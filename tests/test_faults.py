@@ -21,7 +21,7 @@ import torch
 
 import ehrbert
 from ehrbert import EHRBertError, EHRBertTrainer
-from ehrbert.fitting import correction, gaussian_process
+from ehrbert.fitting import gaussian_process
 from ehrbert.output import PROGRESS
 from ehrbert.training import callbacks
 from tests.processes import finish, start
@@ -42,7 +42,7 @@ MOMENTS = {
 def set_up(out, moment=None, how=signal.SIGKILL):
     """A snapshot at every step, the log in a file beside `out`, and every temporary folder there too."""
     callbacks.SNAPSHOT_SECONDS, callbacks.SNAPSHOT_SHARE, callbacks.STEPS_BETWEEN_VOTES = 0, 1e9, 1
-    gaussian_process.STEPS = correction.STEPS = 20
+    gaussian_process.STEPS = 20
     logging.basicConfig(filename=out.with_suffix(".log"), level="INFO", force=True)
     tempfile.tempdir = os.environ["TMPDIR"] = os.environ["HOME"] = str(out.with_suffix(".tmp"))
     out.with_suffix(".tmp").mkdir(exist_ok=True)
