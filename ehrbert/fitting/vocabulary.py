@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerFast
 from ehrbert.clinical.grouping import group_codes, group_drugs
 from ehrbert.errors import EHRBertError
 from ehrbert.features.icd import icd_prefixes
-from ehrbert.features.outliers import in_series
 from ehrbert.features.tokens import (
     CODED_INPUTS,
     INPUT_OF_KIND,
@@ -34,7 +33,6 @@ MIN_PEOPLE = 21  # anything held by fewer could single someone out
 MIN_LABELS = 30  # training people with a label, for a target to be learnt
 TAIL_PEOPLE = 10  # no decile edge lies among this many of the lowest or the highest values
 OUTLIERS = 3  # at least this many values at each end are pulled in, before a mean is taken
-JUMP_PEOPLE, JUMP_QUANTILE = 20_000, 0.98
 # The first codes are summarised, and routine procedures and questions must not crowd out diagnoses and drugs.
 RANK_WEIGHTS = {"procedures": 0.2, "observations": 0.2}
 FIRST_LOCAL_CONCEPT = 2_000_000_000  # OMOP's range for a site's own concepts
@@ -105,22 +103,6 @@ def fit_processor(study: Study, train: np.ndarray, settings: InputSettings) -> E
 
 def with_one_token(measurement: dict[str, Any]) -> dict[str, Any]:
     return measurement | {"token": f"{measurement_name(measurement['code'], measurement['unit'])} value"}
-
-
-def add_jumps(processor: EHRBertProcessor, records: Records, windows: Windows) -> None:
-    """Give each measurement that lacks it a `jump`: a change between readings that few people's latest exceeds."""
-    concepts, latest = processor.concepts, ColumnBuffer()
-    for _, part, _ in records.histories(windows[:: len(windows) // JUMP_PEOPLE + 1]):
-        readings = concepts.read(part)
-        rows, earlier = in_series(readings, readings.concept < concepts.num_measurements)
-        last = np.flatnonzero((earlier > 0) & (np.roll(earlier, -1) == 0))
-        change = np.abs(readings.value[rows[last]] - readings.value[rows[last - 1]])
-        latest.add(concept=readings.concept[rows[last]], change=change)
-    for concept, changes in pd.DataFrame(latest.columns()).groupby("concept")["change"]:
-        if len(changes) >= 2 * MIN_PEOPLE and "jump" not in processor.measurements[concept]:
-            level = min(JUMP_QUANTILE, 1 - TAIL_PEOPLE / len(changes))
-            if jump := rounded(changes.quantile(level), 2):
-                processor.measurements[concept]["jump"] = concepts.jump[concept] = jump
 
 
 def _find_holders(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ehrbert.cohort.augmentation import draw_windows
+from ehrbert.cohort.selection import Cohort
 from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING
 from ehrbert.errors import EHRBertError
 from ehrbert.features.encoded import EncodedWindows
@@ -15,8 +16,9 @@ from ehrbert.features.tokens import FIRST_CODE
 from ehrbert.fitting.blend import BlendFit
 from ehrbert.fitting.gaussian_process import fit_gaussian_process
 from ehrbert.fitting.intervals import balance, fit_spread, with_quantiles
+from ehrbert.fitting.jumps import add_jumps
 from ehrbert.fitting.related import related_codes
-from ehrbert.fitting.vocabulary import MIN_LABELS, add_jumps, age_range, fit_processor
+from ehrbert.fitting.vocabulary import MIN_LABELS, age_range, fit_processor
 from ehrbert.forecast.calibration import Calibration, TargetCalibration, spread_terms
 from ehrbert.forecast.forecasts import point_forecasts
 from ehrbert.forecast.inference import Regressor, run_model
@@ -172,6 +174,14 @@ class Task:
         return [float(covered[0]), float(covered[-1])]
 
 
+def _for_linear_fit(cohort: Cohort, train: np.ndarray, seed: int) -> np.ndarray:
+    """Marks up to MAX_LINEAR_PEOPLE of the training people, those of the cohort first."""
+    rank = np.random.default_rng(seed).random(len(train))
+    rank[cohort.windows.person] -= 1
+    people = np.flatnonzero(train)
+    return np.isin(np.arange(len(train)), people[np.argsort(rank[people])[:MAX_LINEAR_PEOPLE]])
+
+
 def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start: StartingModel | None = None) -> Task:
     """Held-out people play no part. `start` is a model to go on from."""
     cohort, records = study.cohort, study.cohort.records
@@ -195,7 +205,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         timelines = Timelines.of(cohort, processor, train, tuning, recipe.horizons, seed)
         is_trained = start is not None and start.is_trained_for(processor)
         recipe = scaled_to(recipe, len(timelines.labelled()[0]), is_trained=is_trained)
-        chosen = tuning | (train & (np.random.default_rng(seed).random(len(train)) < MAX_LINEAR_PEOPLE / train.sum()))
+        chosen = tuning | _for_linear_fit(cohort, train, seed)
     windows = cohort.histories(chosen)
     histories = len(windows)
     repeats = np.isin(windows.person, cohort.windows.person).astype(np.int64)
