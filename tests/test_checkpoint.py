@@ -84,7 +84,7 @@ def test_a_head_that_was_never_stored_is_announced_and_not_saved_as_trained(copy
         transformers.AutoModelForMaskedLM.from_pretrained(tmp_path / "again")
 
 
-@pytest.mark.parametrize("prefix", ["ehrbert.pooler.bias", "head.", "head.output.bias"])
+@pytest.mark.parametrize("prefix", ["ehrbert.pooler.output.bias", "head.", "head.future.bias"])
 def test_missing_weights_are_refused(copy, prefix):
     edit_weights(copy, without(prefix))
     with pytest.raises(EHRBertError, match=f"model.safetensors: lacks the weights {prefix}"):
@@ -212,7 +212,7 @@ def test_a_checkpoint_that_is_loaded_and_saved_is_whole(copy, run, tmp_path, aut
 
 def test_an_encoder_that_was_trained_further_keeps_no_stale_head_or_scores(run, tmp_path):
     model = transformers.AutoModel.from_pretrained(run / "model")
-    model.pooler.bias.data += 1
+    model.pooler.output.bias.data += 1
     model.save_pretrained(tmp_path)
     assert "have not been scored" in (tmp_path / "README.md").read_text()
     with pytest.raises(EHRBertError, match="holds no forecasting head"):
