@@ -35,7 +35,7 @@ def test_help_describes_the_arguments():
 
 
 def test_every_model_is_in_the_help_of_compare():
-    assert set(re.findall(r"\w+", MODELS_HELP.partition(":")[2])) == set(MODELS)
+    assert set(re.findall(r"\w+", MODELS_HELP.partition(":")[2])) == {*MODELS, "no_transformer"}
 
 
 def test_options_of_every_group_reach_the_function(monkeypatch):

@@ -8,9 +8,11 @@ from scipy import sparse
 from ehrbert.baselines import codes
 from ehrbert.baselines.tabular import forecast_baselines
 from ehrbert.cohort.design import Design
+from ehrbert.cohort.splits import assign_splits
 from ehrbert.readers import read
 from ehrbert.study import open_study
 from ehrbert.training.presets import FORECAST
+from tests.records import cohort_table
 
 
 def test_ridge_and_trees_see_codes_beyond_the_commonest():
@@ -49,3 +51,14 @@ def test_conjugate_gradients_give_each_fold_s_ridge_solution(monkeypatch):
     prior = np.kron(np.diag([1, codes.BY_SEX**2]), by_code)
     expected = np.linalg.solve(design.T @ design + 5 * np.linalg.inv(prior), design.T @ wanted)
     assert found[:, [1, codes.FOLDS + 1]].T.ravel() == pytest.approx(expected, abs=2e-3)
+
+
+def test_the_later_readings_of_held_out_people_change_no_baseline():
+    events = cohort_table(300)
+    later = events["date"] > events.groupby("person_id")["date"].transform("max") - pd.Timedelta(days=1400)
+    changed = events.assign(value=events["value"] + 30 * (later & (assign_splits(events["person_id"]) == "held_out")))
+    found = []
+    for study in (open_study(read(table), Design()) for table in (events, changed)):
+        rows = np.flatnonzero(study.split[study.cohort.windows.person] == "held_out")
+        found.append(forecast_baselines(study, study.split != "held_out", rows, ["ridge"], FORECAST, 0)["ridge"])
+    np.testing.assert_array_equal(*found)

@@ -83,8 +83,9 @@ def test_pretraining_learns_to_name_a_masked_code(tmp_path):
 def test_held_out_people_reach_nothing_that_is_fitted_and_a_seed_repeats(tmp_path):
     events = cohort_table(300)
     held_out = assign_splits(events["person_id"]) == "held_out"
-    changed = events.assign(value=events["value"] + 25 * held_out)
-    changed = pd.concat([changed, changed[held_out].assign(code="theirs alone", value=np.nan)])
+    changed = events.assign(value=events["value"] + 40 * held_out * np.random.default_rng(0).random(len(events)))
+    theirs = (changed[held_out].assign(code=code, value=np.nan) for code in ("theirs alone", "early sign"))
+    changed = pd.concat([changed, *theirs])
     first, second = fit(task_of(events), tmp_path / "first"), fit(task_of(changed), tmp_path / "second")
     assert first.processor.to_dict() == second.processor.to_dict()
     torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
