@@ -34,7 +34,7 @@ MOMENTS = {
     "preparation": ("ehrbert.readers.assembly.clean", 1),
     "pre-training": ("ehrbert.EHRBertTrainer.training_step", 8),
     "a snapshot": ("ehrbert.training.callbacks.Snapshots.seal", 2),
-    "fine-tuning": ("ehrbert.EHRBertTrainer.training_step", 9),
+    "fine-tuning": ("ehrbert.EHRBertTrainer.training_step", 14),
     "the save": ("ehrbert.storage.whole.write_code", 1),
 }
 

@@ -10,20 +10,9 @@ from ehrbert.events.rows import DEATH_CODE, FACTS, Term
 from ehrbert.events.spelling import ANSWERED, asks_demographics, is_death, spell_unit
 from ehrbert.events.targets import Targets, conversion, spans_without_unit
 
+CLINICAL_KINDS = ("condition", "drug", "measurement", "procedure", "observation", "other")
 # Events of one moment are sorted in this order. The first two kinds are counted but never become events.
-KINDS = (
-    "person",
-    "row",
-    *FACTS[:4],
-    "visit",
-    "condition",
-    "drug",
-    "measurement",
-    "procedure",
-    "observation",
-    "other",
-    "death",
-)
+KINDS = ("person", "row", *FACTS[:4], "visit", *CLINICAL_KINDS, "death")
 KEPT = "kept"
 WRONG_UNIT = "unit cannot be converted"
 SENTINELS = (9_999_999, 10_000_000)

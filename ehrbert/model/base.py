@@ -20,7 +20,7 @@ from ehrbert.storage.whole import WholeCheckpoint
 
 HEADS: dict[str, type["EHRBertPreTrainedModel"]] = {}
 
-INPUT_STD = 0.3  # of the first weights on values, related codes and times, in a model of visits
+VALUE_STD = 0.3  # of the first weights on values, in a model of visits
 
 Head = TypeVar("Head", bound=type["EHRBertPreTrainedModel"])
 
@@ -105,7 +105,7 @@ class EHRBertPreTrainedModel(WholeCheckpoint):
             init.constant_(module.level_prior, -0.7)
             init.zeros_(module.linear.weight)
         elif isinstance(module, EHRBertEmbeddings) and self.config.positions == "visits":
-            init.normal_(module.value_embeddings.weight, std=INPUT_STD)
+            init.normal_(module.value_embeddings.weight, std=VALUE_STD)
             if self.config.related_size:
                 init.zeros_(module.related)
         elif isinstance(module, nn.Linear) and self.config.positions == "visits":

@@ -19,6 +19,7 @@ BLEND = {
     "head": "blend",
     "positions": "visits",
     "use_values": True,
+    "num_summaries": 4,
     "horizons": [1, 3],
     "target_token_ids": [6, 7, 8, 9],
 }

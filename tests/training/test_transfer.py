@@ -77,7 +77,9 @@ def test_summary_columns_of_one_name_hold_the_same_numbers(task):
     for processor in (task.start.processor, task.processor):
         summaries = processor.encode(cohort.records, cohort.windows).columns["summaries"]
         tables.append(dict(zip(processor.summary_columns.names, summaries.T, strict=True)))
-    shared = [name for name in tables[0].keys() & tables[1].keys() if name[0] not in ("process", "setting", "person")]
+    shared = [
+        name for name in tables[0].keys() & tables[1].keys() if name[0] not in ("process", "bends", "setting", "person")
+    ]
     assert {name[0] for name in shared} == {"series", "codes", "sex", "race"}
     for name in shared:
         np.testing.assert_allclose(tables[0][name], tables[1][name], atol=1e-6, err_msg=str(name))
