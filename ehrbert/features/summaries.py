@@ -79,6 +79,7 @@ class Summariser:
                 evidence[rows, :, EVIDENCE.index("process_sd")] = log_sd
                 evidence[rows, :, EVIDENCE.index("erratic")] = erratic
                 blocks["process"] = np.stack([mean, log_sd, erratic], axis=1)  # in the order of PROCESS
+            if columns.blocks["bends"]:
                 named = dict(zip((*SETTING, *PERSON), (*blocks["setting"].T, *blocks["person"].T), strict=False))
                 factors = {name: column[:, None] for name, column in named.items()}
                 factors |= {"mean": np.tanh(mean / 2), "log_sd": log_sd, "erratic": erratic}

@@ -62,17 +62,16 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None) -> Tensor
     return scores.softmax(-1)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
-    """[B, A, L, D]. Padding comes last, where nothing sees it, so memory grows only with the length."""
+def fused_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+    """SDPA with its `options`, and without cuDNN."""
     with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(query, key, value, dropout_p=p, is_causal=True)
+        return F.scaled_dot_product_attention(query, key, value, **options)
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:
     """[B, A, Q, D]. On a CPU, SDPA has no fused kernel with dropout, and in bf16 its products are the slower ones."""
     if not runs_eagerly_on_cpu(query) or (not p and query.dtype != torch.bfloat16):
-        with sdpa_kernel(WITHOUT_CUDNN) if query.is_cuda else nullcontext():
-            return F.scaled_dot_product_attention(query, key, value, attn_mask=mask, dropout_p=p)
+        return fused_attention(query, key, value, attn_mask=mask, dropout_p=p)
     spare = -key.shape[2] % SOFTMAX_LANES
     mask = F.pad(key.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool) if mask is None else mask, (0, spare))
     key, value = (F.pad(part, (0, 0, 0, spare)) for part in (key, value))

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
-from ehrbert.model.kernels import attention, attention_weights, causal_attention, dropout, linear
+from ehrbert.model.kernels import attention, attention_weights, dropout, fused_attention, linear
 from ehrbert.model.visits import Visits
 
 TIME_SCALES = (0.1, 0.5, 1.5, 4.0, 10.0)  # years over which an event's recency fades
@@ -162,8 +162,10 @@ class EHRBertLayer(GradientCheckpointingLayer):
             mask = key.new_ones(2 * key.shape[2:3], dtype=torch.bool).tril() if by_visit else mask
             shares = attention_weights(query, key, mask)
             context = F.dropout(shares, p) @ value
+        elif by_visit:  # padding comes last, where nothing sees it, so no mask is needed
+            context = fused_attention(query, key, value, dropout_p=p, is_causal=True)
         else:
-            context = causal_attention(query, key, value, p) if by_visit else attention(query, key, value, mask, p)
+            context = attention(query, key, value, mask, p)
         hidden = hidden + self.dropout(self.attention_output(context.transpose(1, 2).flatten(2)))
         if by_visit:
             return hidden + self._feed_forward(self.output_norm(hidden)), shares

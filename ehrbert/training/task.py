@@ -211,7 +211,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
     repeats = np.isin(windows.person, cohort.windows.person).astype(np.int64)
     if recipe.summaries:
         per_person = int(np.clip(EXTRA_WINDOWS // histories, 1, WINDOWS_PER_PERSON))
-        extra = draw_windows(cohort, chosen, list(recipe.horizons), per_person, seed)[: 2 * EXTRA_WINDOWS]
+        extra = draw_windows(cohort, chosen, list(recipe.horizons), per_person, seed)
         windows, repeats = (
             windows + extra,
             np.append(repeats * min(SCORED_REPEATS, per_person), np.ones(len(extra), int)),
