@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from ehrbert.errors import EHRBertError
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.model.kernels import attention, attention_weights, dropout, fused_attention, linear
 from ehrbert.model.visits import Visits
@@ -94,15 +95,21 @@ class EHRBertEmbeddings(nn.Module):
         inputs_embeds: Tensor | None = None,
         visits: Visits | None = None,
     ) -> Tensor:
-        """[B, L, H], or [B, V, H] for `visits`. `input_ids`, `age_ids`, `visit_ids`, `sex_ids`, `race_ids`,
-        `ethnicity_ids`, `values`, `times` and `inputs_embeds` are as in `EHRBertModel.forward`.
+        """[B, L, H], or [B, V, H] for `visits`, which by default follow from the rest. `input_ids`, `age_ids`,
+        `visit_ids`, `sex_ids`, `race_ids`, `ethnicity_ids`, `values`, `times` and `inputs_embeds` are as in
+        `EHRBertModel.forward`.
         """
         codes = self.code_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         person = (
             self.sex_embeddings(sex_ids) + self.race_embeddings(race_ids) + self.ethnicity_embeddings(ethnicity_ids)
         )
-        if visits is not None:
-            return self._of_visits(codes, visits) + person[:, None]
+        if self.config.use_values:
+            if values is None or times is None:
+                raise EHRBertError("this model needs `values` and `times`, which its processor gives")
+            input_ids = self.nearest_ids(codes) if input_ids is None else input_ids
+            if self.config.positions == "visits":
+                visits = visits or Visits.of(input_ids, age_ids, visit_ids, None, values, times)
+                return self._of_visits(codes, visits) + person[:, None]
         hidden = codes + self.age_embeddings(age_ids.clamp(0, 4 * self.config.max_age))
         length, size = hidden.shape[1:]
         # At full size the sinusoids would drown embeddings that start at a standard deviation of 0.02.

@@ -145,3 +145,12 @@ def test_muon_keeps_a_matrix_s_axes_and_evens_out_their_lengths():
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
     lengths = left.T @ orthogonalise(matrix[None])[0] @ right.T
     torch.testing.assert_close(lengths, torch.eye(8), atol=0.35, rtol=0)
+
+
+def test_the_embeddings_can_be_called_alone(run):
+    model = ehrbert.EHRBertModel.from_pretrained(run / "model")
+    batch = model.processor(pd.DataFrame({"person_id": "a", "age": [30, 31], "code": "sbp", "value": [120, 131]}))
+    inputs = {name: value for name, value in batch.items() if name not in ("attention_mask", "summaries")}
+    assert torch.equal(model.embeddings(**inputs), model(**batch, output_hidden_states=True).hidden_states[0])
+    with pytest.raises(EHRBertError, match="needs `values`"):
+        model.embeddings(**inputs | {"values": None})
