@@ -68,8 +68,9 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
                 finally:
                     _clear(scratch)
         except BaseException as error:
-            if (parent / PROGRESS).exists() and PARTIAL not in str(parent):
-                error.add_note(left_behind(parent / PROGRESS))
+            note, notes = left_behind(parent / PROGRESS), getattr(error, "__notes__", ())
+            if (parent / PROGRESS).exists() and PARTIAL not in str(parent) and note not in notes:
+                error.add_note(note)
             raise
         finally:
             shutil.rmtree(scratch, ignore_errors=True)

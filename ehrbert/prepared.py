@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.errors import EHRBertError
-from ehrbert.events.schema import CODES, HIERARCHY, SCHEMA
+from ehrbert.events.schema import CODES, FOLLOWUP, HIERARCHY, SCHEMA, no_followup
 from ehrbert.ownership import Checksums, checksum, make_private
 from ehrbert.spreadsheet import write_csv
 from ehrbert.version import VERSION
@@ -38,6 +38,7 @@ class Prepared:
     notes: list[str]
     parts: Sequence[Path | pa.Table]
     load_hierarchy: Callable[[], pd.DataFrame]
+    followup: pd.DataFrame = field(default_factory=no_followup)
 
     def __repr__(self) -> str:
         return self.summary()
@@ -126,6 +127,7 @@ class Prepared:
             "subject_splits": people.select(["subject_id", "split"]).replace_schema_metadata(),
             "codes": pa.Table.from_pandas(self.codes, CODES, preserve_index=False),
             "hierarchy": pa.Table.from_pandas(self.hierarchy, HIERARCHY, preserve_index=False),
+            "followup": pa.Table.from_pandas(self.followup, FOLLOWUP, preserve_index=False),
             "audit": pa.Table.from_pandas(self.audit, preserve_index=False),
             "target_audit": pa.Table.from_pandas(self.target_audit, preserve_index=False),
         }
@@ -173,6 +175,7 @@ class Prepared:
                     raise _damaged(path)
                 if name in checksums and checksum(path) != checksums[name]:
                     raise _damaged(path)
+            has_followup = "metadata/followup.parquet" in manifest["files"]  # format 1 has none
             return cls(
                 name=str(folder),
                 format=manifest["source_format"],
@@ -185,6 +188,7 @@ class Prepared:
                 notes=manifest["notes"],
                 parts=[folder / name for name in manifest["files"] if name.startswith("data/")],
                 load_hierarchy=lambda: _read_metadata(folder, "hierarchy"),
+                followup=_read_metadata(folder, "followup") if has_followup else no_followup(),
             )
         except EHRBertError:
             raise

@@ -1,5 +1,7 @@
 """CSV files that are safe to open in a spreadsheet."""
 
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,22 @@ def column_names(path: Path) -> list[str]:
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
     path.write_bytes(csv_bytes(frame))
+
+
+def write_in_parts(parts: Iterator[pd.DataFrame], path: Path) -> None:
+    """One table from at least one part, as CSV or as Parquet."""
+    first = next(parts)
+    if not is_parquet(path):
+        with path.open("wb") as file:
+            file.writelines(csv_bytes(part, header=part is first) for part in chain([first], parts))
+        return
+    with pq.ParquetWriter(path, to_arrow(first).schema) as writer:
+        for part in chain([first], parts):
+            writer.write(to_arrow(part))
+
+
+def to_arrow(frame: pd.DataFrame) -> pa.Table:
+    return pa.Table.from_pandas(frame, preserve_index=False, nthreads=1)
 
 
 def csv_bytes(frame: pd.DataFrame, *, header: bool = True) -> bytes:

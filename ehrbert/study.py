@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import accumulate, chain
 from typing import Any
@@ -12,13 +12,23 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ehrbert.cohort.design import Design
+from ehrbert.cohort.checks import Checks
+from ehrbert.cohort.codes import CommonCodes
+from ehrbert.cohort.design import Design, day_of
+from ehrbert.cohort.followup import Followup
 from ehrbert.cohort.keys import person_keys
-from ehrbert.cohort.selection import Cohort, select_cohort
-from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING, assign_splits, hash_to_unit
+from ehrbert.cohort.labels import days
+from ehrbert.cohort.selection import Cohort, Entries, design_cutoffs, select_cohort
+from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING, assign_splits, hash_to_unit, hold_out_by_date
 from ehrbert.errors import EHRBertError
+from ehrbert.events.parsing import as_text
 from ehrbert.prepared import Prepared
+from ehrbert.readers.index import IndexFile, read_index
+from ehrbert.readers.index_times import TIME_COLUMNS, IndexTimes
+from ehrbert.readers.person_table import PersonTable, is_blank
+from ehrbert.timeline.arrays import run_starts
 from ehrbert.timeline.records import DEMOGRAPHICS, Records
+from ehrbert.timeline.windows import Windows
 
 log = logging.getLogger("ehrbert")
 
@@ -33,6 +43,42 @@ class Study:
     cohort: Cohort
     person_ids: np.ndarray  # [people], in the order of the records
     split: np.ndarray
+    index: IndexFile | None = None
+    groups: pd.DataFrame = field(default_factory=pd.DataFrame)  # the index file's other columns, for eligible windows
+
+    @property
+    def has_own_split(self) -> bool:
+        """Whether the user said who is held out: by a date, or in the index file."""
+        return self.cohort.design.split_date is not None or (self.index is not None and HELD_OUT in self.index.split)
+
+    @property
+    def held_out_fold(self) -> np.ndarray:
+        """Each person's fold where only the held-out people are scored: 0 for them, and -1 for the others."""
+        return np.where(self.split == HELD_OUT, 0, -1)
+
+    @cached_property
+    def common_codes(self) -> CommonCodes:
+        return CommonCodes.of(self.cohort.records, self.cohort.eligible)
+
+    @cached_property
+    def code_names(self) -> dict[str, str]:
+        """The description of each code of the records, or else the code. No two are the same."""
+        names = pd.Series({code: code for code, _, _ in self.cohort.records.items}, dtype=object)
+        names.update(self.data.codes.set_index("code")["description"].astype(object).replace("", None))
+        return names.mask(names.duplicated(keep=False), names + " (" + names.index + ")").to_dict()
+
+    @cached_property
+    def checks(self) -> Checks:
+        return Checks.of(self.cohort)
+
+    @cached_property
+    def asked(self) -> Windows:
+        """All that a model may be asked to forecast: the cohort's scored windows, and then those of the checks."""
+        return self.cohort.windows + self.checks.windows
+
+    def rows_of(self, people: np.ndarray) -> np.ndarray:
+        """The marked people's, among the windows that are `asked`."""
+        return np.flatnonzero(people[self.asked.person])
 
     @cached_property
     def audit(self) -> pd.DataFrame:
@@ -60,7 +106,12 @@ class Study:
         person = (part.person + np.int32(start) for part, start in zip(records.split(), starts, strict=False))
         item = (part.item.astype(np.int32) for part in records.split())
         for array in chain(
-            [records.birth, records.stated], person, [records.day], item, [records.value, records.starts_visit]
+            [records.birth, records.stated],
+            person,
+            [records.day],
+            item,
+            [records.value, records.starts_visit],
+            [self.cohort.eligible.person, self.cohort.eligible.cutoff, self.cohort.cutoff],
         ):
             digest.update(array.data)
         people = pd.DataFrame({name: getattr(records, name) for name in DEMOGRAPHICS}).assign(
@@ -73,26 +124,106 @@ class Study:
         )
 
 
-def open_study(data: Prepared, design: Design, subsample: int | None = None) -> Study:
-    """`subsample` keeps that many people of the source, chosen by a hash of their ids."""
-    people, records = load_records(data, design.readings, subsample)
-    targets = data.catalogue.to_dict()["targets"]
-    cohort = select_cohort(records, targets, design, everyone=len(people), dated=data.dated, name=data.name)
+def open_study(data: Prepared, design: Design, subsample: int | None = None, table: PersonTable | None = None) -> Study:
+    """`subsample` keeps that many people, chosen by a hash of their ids. An index `table` keeps only its own."""
+    index = None if table is None else read_index(table, data)
+    people, records = load_records(data, design.readings, subsample, index)
+    person_ids, split = ids_and_splits(people, records)
+    entries, everyone, followup, held_out = None, len(people), Followup.of(records, data.followup), None
+    if index is not None:
+        entries, order = _place_index(index, data, people, records)
+        everyone = len(np.unique(index.subject_id))
+    if design.split_date is not None:
+        day = day_of("--split-date", design.split_date, dated=data.dated)
+        is_given = (people["split"] != assign_splits(people["person_id"])).any() or (index and index.has_split)
+        split = split if is_given else _split_by_date(records, design, entries, person_ids, split)
+        held_out = split == HELD_OUT
+        records = records.until(day, ~held_out)
+    cohort = select_cohort(
+        records,
+        data.catalogue.to_dict()["targets"],
+        design,
+        everyone=everyone,
+        dated=data.dated,
+        name=index.name if index else data.name,
+        entries=entries,
+        held_out=held_out,
+        followup=followup,
+    )
     if records.set_aside:
         message = "Readings of inpatient and emergency visits, left out: %s. To use them, say --readings all."
         log.info(message, f"{records.set_aside:,}")
     for step in cohort.flow.itertuples():
         log.info("%10s people %s", f"{step.people:,}", step.step)
-    return Study(data, cohort, *ids_and_splits(people, records))
+    if held_out is not None and not held_out[cohort.windows.person].any():
+        raise EHRBertError(
+            "--split-date: nobody who is held out has a cut-off from then on, and a label; try an earlier one"
+        )
+    if held_out is not None and held_out[cohort.windows.person].all():
+        raise EHRBertError("--split-date: no label window ends by then, so nothing can be fitted; try a later one")
+    groups = _groups(index, order[cohort.entry]) if index else pd.DataFrame()
+    return Study(data, cohort, person_ids, split, index, groups)
 
 
-def load_records(data: Prepared, readings: str, subsample: int | None = None) -> tuple[pd.DataFrame, Records]:
-    """The source's people, or a `subsample` of them, and the records of those who have any."""
+def _place_index(
+    index: IndexFile, data: Prepared, people: pd.DataFrame, records: Records
+) -> tuple[Entries, np.ndarray]:
+    """The file's rows as entries, and the row that each came from. `people` are those that were loaded."""
+    times = IndexTimes.of(index, records, data.shards(columns=TIME_COLUMNS))
+    times.postpone_later_events(records)
+    order = np.lexsort((times.time, index.subject_id, times.person))
+    subject, times = index.subject_id[order], times[order]
+    steps = {"an id that the source has": np.isin(subject, data.people["subject_id"])}
+    if ((drawn := np.isin(subject, people["subject_id"])) != steps["an id that the source has"]).any():
+        steps["a place in the subsample"] = drawn
+    if not (is_first := run_starts(subject, times.cutoff)).all():
+        steps["one row for each of their index days"] = is_first
+    return Entries(subject, times.person, times.cutoff, steps), order
+
+
+def _groups(index: IndexFile, rows: np.ndarray) -> pd.DataFrame:
+    """As text. The end of an ATLAS cohort, like any other date, is no group."""
+    columns = {
+        name: as_text(column).to_pandas().astype(object).mask(is_blank(column)).to_numpy()[rows]
+        for name, column in index.groups.items()
+        if not pa.types.is_temporal(column.type) and name != "cohort_end_date"
+    }
+    return pd.DataFrame(columns, dtype=object)
+
+
+def _split_by_date(
+    records: Records, design: Design, entries: Entries | None, person_ids: np.ndarray, split: np.ndarray
+) -> np.ndarray:
+    """Where people have cut-offs of their own, those decide. Otherwise each is on both sides, and keeps `split`."""
+    if entries is not None:
+        person, cutoff = entries.person[entries.person >= 0], entries.cutoff[entries.person >= 0]
+    elif design.index_visit is not None:
+        person, cutoff = np.arange(len(records)), design_cutoffs(records, design, records.span()[1], dated=True)
+    else:
+        return split
+    end = cutoff + days(design.gap_years + design.window_years)
+    return assign_splits(person_ids, hold_out_by_date(person, cutoff, end, design.split_day, split == HELD_OUT))
+
+
+def load_records(
+    data: Prepared, readings: str, subsample: int | None = None, index: IndexFile | None = None
+) -> tuple[pd.DataFrame, Records]:
+    """The source's people, and the records of those who have any.
+
+    An `index` keeps its own people, and gives them any splits that it has. `subsample` keeps that many of them.
+    """
     people, shards = data.people, data.shards(coded=True)
+    if index is not None:
+        people = people[people["subject_id"].isin(index.subject_id)]
+        if index.has_split:
+            people = people.assign(
+                split=people["subject_id"].map(pd.Series(index.split).groupby(index.subject_id).first())
+            )
     if subsample is not None:
         if subsample < 1:
             raise EHRBertError("a subsample needs at least one person")
         people = people.iloc[np.argsort(hash_to_unit(people["person_id"], "subsample"))[:subsample]]
+    if len(people) < len(data.people):
         shards = (shard.filter(np.isin(shard["subject_id"].to_numpy(), people["subject_id"])) for shard in shards)
     records = Records.from_shards(shards, readings)
     pa.default_memory_pool().release_unused()  # reading is over, and NumPy cannot use what Arrow keeps

@@ -1,19 +1,25 @@
 """The baselines that a reviewer asks for, on each person's summaries. Each is tuned on the people it is fitted to."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
+from sklearn.base import clone
 from sklearn.ensemble import HistGradientBoostingRegressor
 from sklearn.linear_model import RidgeCV
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold
 
 from ehrbert.baselines.codes import CodeRidge
+from ehrbert.baselines.mixed import forecast_mixed
+from ehrbert.cohort.selection import Cohort
 from ehrbert.fitting.ridge import blocks, column_scales
 from ehrbert.fitting.vocabulary import InputSettings, fit_processor
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.study import Study
+from ehrbert.timeline.arrays import run_starts
 from ehrbert.timeline.records import Records
 from ehrbert.timeline.windows import Windows
 
@@ -34,6 +40,7 @@ class Problem:
     labels: np.ndarray
     own: np.ndarray  # marks the columns that summarise this target
     seed: int
+    person: np.ndarray | None = None  # whose each row is, if some have several: tuning leaves those out together
 
 
 # A fitted baseline: from some people's summaries and last readings (NaN without one) to their forecasts.
@@ -68,13 +75,28 @@ def ridge(problem: Problem) -> Forecast:
         vectors, shrink = weight[:, None] * vectors, 1 / (values[:, None] + RIDGE_PENALTIES)
         coefficients, errors = (cross @ vectors)[:, None] * shrink, np.zeros(len(RIDGE_PENALTIES))
         axes = vectors.astype(np.float32)  # enough to choose by
-        for block, labels in known:
-            scores = (block @ axes).astype(np.float64)
-            leverage = scores**2 @ shrink + 1 / len(everyone)
-            errors += (((labels[:, None] - scores @ coefficients) / (1 - leverage)) ** 2).sum(axis=0)
+        for rows, (block, labels) in zip(blocks(everyone), known, strict=True):
+            scores, person = (block @ axes).astype(np.float64), None if problem.person is None else problem.person[rows]
+            residuals = labels[:, None] - scores @ coefficients
+            errors += (_left_out(residuals, scores, shrink, 1 / len(everyone), person) ** 2).sum(axis=0)
         fits.append((errors.min(), vectors @ coefficients[:, errors.argmin()]))
     best = min(fits, key=lambda fit: fit[0])[1]
     return lambda asked, last: usual + (asked - centre) / scale @ best
+
+
+def _left_out(
+    residuals: np.ndarray, scores: np.ndarray, shrink: np.ndarray, intercept: float, person: np.ndarray | None
+) -> np.ndarray:
+    """The `residuals` [rows, penalties] of fits without each row; or without each `person`, whose rows are alike."""
+    if person is None:
+        return residuals / (1 - scores**2 @ shrink - intercept)
+    starts = run_starts(person)
+    count, own_scores, own_residuals = (
+        np.add.reduceat(values, np.flatnonzero(starts))[np.cumsum(starts) - 1]
+        for values in (np.ones((len(person), 1)), scores, residuals)
+    )
+    leverage = np.minimum(scores * own_scores @ shrink + count * intercept, 0.99)
+    return residuals + own_residuals / count * leverage / (1 - leverage)
 
 
 def trees(problem: Problem) -> Forecast:
@@ -89,10 +111,12 @@ def trees(problem: Problem) -> Forecast:
     products = sum(residual[rows] @ (known[rows] - centre) for rows in blocks(np.arange(len(known))))
     relevance = np.abs(products) / (known.std(axis=0) + 1e-6)
     columns = np.argsort(-np.where(own, np.inf, relevance), kind="stable")[:TREE_COLUMNS]
-    known, fits = known[:, columns], []
+    known, fits, folds = known[:, columns], [], KFold if problem.person is None else GroupKFold
     for depth in TREE_DEPTHS:
         models = []
-        for fit_rows, check_rows in KFold(TREE_FOLDS, shuffle=True, random_state=problem.seed).split(known):
+        for fit_rows, check_rows in folds(TREE_FOLDS, shuffle=True, random_state=problem.seed).split(
+            known, groups=problem.person
+        ):
             model = HistGradientBoostingRegressor(
                 learning_rate=0.06, max_iter=600, max_depth=depth, max_features=0.3, max_bins=63, l2_regularization=10,
                 early_stopping=True, n_iter_no_change=15, random_state=problem.seed,
@@ -104,26 +128,62 @@ def trees(problem: Problem) -> Forecast:
     return lambda asked, last: start(asked) + np.mean([model.predict(asked[:, columns]) for model in best], axis=0)
 
 
+def regressor(estimator: Any, problem: Problem) -> Forecast:
+    """A user's scikit-learn regressor. It is cloned, and gets the seed if it has none."""
+    model = clone(estimator)
+    unseeded = [name for name, value in model.get_params().items() if name.endswith("random_state") and value is None]
+    model.set_params(**dict.fromkeys(unseeded, problem.seed)).fit(problem.known, problem.labels)
+    return lambda asked, last: np.ravel(model.predict(asked))
+
+
 BASELINES: dict[str, Callable[[Problem], Forecast]] = {
     "mean": mean,
     "last_value": last_value,
     "ridge": ridge,
     "trees": trees,
 }
+MIXED = "mixed"  # it reads the readings themselves, and no summaries
+SIMPLE_MODELS = (*BASELINES, MIXED)
 
 
 def forecast_baselines(
-    study: Study, fitted: np.ndarray, rows: np.ndarray, names: list[str], settings: InputSettings, seed: int
+    study: Study,
+    fitted: np.ndarray,
+    rows: np.ndarray,
+    names: Sequence[str],
+    settings: InputSettings,
+    seed: int,
+    estimators: Mapping[str, Any] | None = None,
 ) -> dict[str, np.ndarray]:
-    """Fit on the people marked in `fitted`, and forecast the cohort's `rows`: [rows, targets] for each name."""
-    cohort = study.cohort
+    """Fit on the people marked in `fitted`, and forecast `rows` of `study.asked`.
+
+    Returns [rows, targets] for each of `names` among SIMPLE_MODELS, and for each of the scikit-learn `estimators`.
+    """
+    cohort, windows = study.cohort, study.asked[rows]
     processor = fit_processor(study, fitted, replace(settings, scaling="standard"))
+    methods = {name: BASELINES[name] for name in names if name != MIXED}
+    methods |= {name: partial(regressor, estimator) for name, estimator in (estimators or {}).items()}
+    forecasts = _from_summaries(cohort, processor, fitted, windows, methods, seed) if methods else {}
+    if MIXED in names:
+        forecasts[MIXED] = forecast_mixed(cohort, processor, fitted, windows, seed)
+    low, high = np.array([entry["range"] for entry in cohort.targets]).T
+    return {name: mean.clip(low, high) for name, mean in forecasts.items()}
+
+
+def _from_summaries(
+    cohort: Cohort,
+    processor: EHRBertProcessor,
+    fitted: np.ndarray,
+    windows: Windows,
+    methods: Mapping[str, Callable[[Problem], Forecast]],
+    seed: int,
+) -> dict[str, np.ndarray]:
     processor.summaries = {name: min(most, len(getattr(processor, name))) for name, most in SUMMARIES.items()}
     known = np.flatnonzero(fitted[cohort.windows.person])
     if len(known) > MAX_PEOPLE:
-        log.info("The baselines are fitted to %s of %s people, drawn at random", f"{MAX_PEOPLE:,}", f"{len(known):,}")
+        log.info("The baselines are fitted to %s of %s windows, drawn at random", f"{MAX_PEOPLE:,}", f"{len(known):,}")
     known = np.sort(np.random.default_rng(seed).permutation(known)[:MAX_PEOPLE])
-    reads_codes = processor.codes and {"ridge", "trees"} & set(names)
+    reads_codes = processor.codes and methods.keys() - {"mean", "last_value"}
     from_codes = CodeRidge.fit(processor, cohort, fitted, seed) if reads_codes else None
 
     def table_of(windows: Windows, *, were_fitted: bool) -> np.ndarray:
@@ -140,17 +200,22 @@ def forecast_baselines(
         varies[-1] = True  # an estimator needs a column
         own = np.isin(np.arange(table.shape[1]), [*processor.summary_columns.history_of(number), width + number])
         problem = Problem(table[np.ix_(labelled, varies)], cohort.labels[known[labelled], column], own[varies], seed)
-        fits.append((column, varies, {name: BASELINES[name](problem) for name in names}))
+        if len(person := cohort.windows.person[known[labelled]]) > len(np.unique(person)):
+            problem.person = person
+        fits.append((column, varies, {name: method(problem) for name, method in methods.items()}))
         del problem  # before the next one is made
 
-    forecasts = {name: np.full((len(rows), len(cohort.targets)), np.nan) for name in names}
-    for start in range(0, len(rows), PEOPLE_AT_ONCE):
-        some = slice(start, start + PEOPLE_AT_ONCE)
-        table = table_of(cohort.windows[rows[some]], were_fitted=False)
+    forecasts = {name: np.full((len(windows), len(cohort.targets)), np.nan) for name in methods}
+    last, order = cohort.labeller.last_readings(windows), np.argsort(windows.person, kind="stable")
+    at_gap = order[windows.years[order] == cohort.design.gap_years]
+    for start in range(0, len(at_gap), PEOPLE_AT_ONCE):
+        some = at_gap[start : start + PEOPLE_AT_ONCE]
+        table = table_of(windows[some], were_fitted=False)
         for column, varies, models in fits:
-            asked, last = table[:, varies], cohort.last_readings[rows[some], column]
             for name, forecast in models.items():
-                forecasts[name][some, column] = forecast(asked, last).clip(*cohort.targets[column]["range"])
+                forecasts[name][some, column] = forecast(table[:, varies], last[some, column])
+    for column, _, models in fits if "last_value" in methods else ():  # it holds at any horizon
+        forecasts["last_value"][:, column] = models["last_value"](last, last[:, column])
     return forecasts
 
 

@@ -6,9 +6,11 @@ from ehrbert.cli.options import (
     Cohort,
     Out,
     Overwrite,
+    Predictions,
     Seed,
     Source,
     with_design_options,
+    with_report_options,
     with_source_options,
     with_training_options,
 )
@@ -18,6 +20,7 @@ MODELS_HELP = f"By default all: {', '.join(name for name in MODELS if name != 'r
 
 
 @with_source_options
+@with_report_options
 @with_training_options
 @with_design_options
 def compare(
@@ -25,7 +28,12 @@ def compare(
     out: Out,
     folds: Annotated[int, typer.Option(metavar="N", help="Folds of people.")] = 5,
     models: Annotated[str | None, typer.Option(metavar="A,B,...", help=MODELS_HELP)] = None,
+    add: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Also score these forecasts: person_id, model, target and forecast."),
+    ] = None,
     cohort: Cohort = "all",
+    predictions: Predictions = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
     *,
@@ -37,4 +45,5 @@ def compare(
     """
     from ehrbert.commands.compare import compare
 
-    compare(source, out, folds=folds, models=models, cohort=cohort, seed=seed, overwrite=overwrite, **options)
+    chosen: dict[str, Any] = {"cohort": cohort, "predictions": predictions, "seed": seed, "overwrite": overwrite}
+    compare(source, out, folds=folds, models=models, add=add, **chosen, **options)

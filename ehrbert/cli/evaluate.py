@@ -7,15 +7,18 @@ from ehrbert.cli.options import (
     Model,
     Out,
     Overwrite,
+    Predictions,
     Revision,
     Seed,
     Source,
     with_design_options,
+    with_report_options,
     with_source_options,
 )
 
 
 @with_source_options
+@with_report_options
 @with_design_options
 def evaluate(
     model: Model,
@@ -26,6 +29,7 @@ def evaluate(
         typer.Option("--recalibrate", help="Correct the forecasts for this site, and save the copy as DIR/model."),
     ] = False,
     cohort: Cohort = "all",
+    predictions: Predictions = None,
     revision: Revision = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
@@ -39,4 +43,4 @@ def evaluate(
     from ehrbert.commands.evaluate import evaluate
 
     chosen: dict[str, Any] = {"cohort": cohort, "revision": revision, "seed": seed, "overwrite": overwrite}
-    evaluate(model, source, out, recalibrate=recalibrate, **chosen, **options)
+    evaluate(model, source, out, recalibrate=recalibrate, predictions=predictions, **chosen, **options)

@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.options import Model, Overwrite, Revision, Source, with_source_options
+from ehrbert.cli.options import AsOf, Model, Overwrite, Revision, Source, with_source_options
 
 
 @with_source_options
@@ -12,9 +12,7 @@ def explain(
     source: Source,
     person: Annotated[str, typer.Option(help="The person's id in the source.", metavar="ID")],
     out: Annotated[Path, typer.Option(help="The page to write.", metavar="FILE.html")],
-    as_of: Annotated[
-        str | None, typer.Option(metavar="DATE", help="Read nothing later. By default, the person's last event.")
-    ] = None,
+    as_of: AsOf = None,
     years: Annotated[
         float | None, typer.Option(help="The horizon to explain. By default the model's gap, usually 3.")
     ] = None,

@@ -15,8 +15,8 @@ Command = Callable[..., None]
 Source = Annotated[
     str,
     typer.Argument(
-        help="An OMOP, MEDS, FHIR or Synthea folder, a table (CSV, TSV, Parquet, xlsx), an OMOP database's file or "
-        "URL, or a folder that prepare wrote.",
+        help="An OMOP, MEDS, FHIR or Synthea folder, a table (CSV, Parquet, xlsx, Stata, SAS, SPSS), an OMOP "
+        "database's file or URL, or a folder that prepare wrote.",
         metavar="SOURCE",
     ),
 ]
@@ -27,7 +27,23 @@ Seed = Annotated[
     int, typer.Option(metavar="S", help="Seeds the weights and batches. Splits follow the ids alone.", min=0, max=2**31)
 ]
 Cohort = Annotated[
-    str, typer.Option(metavar="all|paper", help="paper: under 40, 4 to 50 visits, over 7 years of record.")
+    str,
+    typer.Option(
+        metavar="all|paper|FILE",
+        help="paper: under 40, 4 to 50 visits, over 7 years of record. FILE: your own people and cut-offs, with the "
+        "columns person_id, index_date or index_age, and perhaps split and groups such as site.",
+    ),
+]
+Predictions = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write each scored person's labels and forecasts to this CSV or Parquet file."),
+]
+AsOf = Annotated[
+    str | None,
+    typer.Option(
+        metavar="DATE|FILE",
+        help="Read nothing after this date, or after each row of this index file. By default, a person's last event.",
+    ),
 ]
 Revision = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, tag or commit of a model on the Hub.")]
 
@@ -54,9 +70,11 @@ DESIGN = {
     "window_years": (float, "YEARS", "Length of the label window (1)."),
     "index_date": (str, "YYYY-MM-DD", "Cut every record at this date, not back from its last target reading."),
     "index_visit": (int, "N", "Cut each record at the person's visit of this number."),
+    "split_date": (str, "YYYY-MM-DD", "Fit nothing after this date, and score forecasts from it on."),
     "readings": (str, "routine|all", "all: also use the readings of inpatient and emergency visits."),
     "subsample": (int, "N", "Use only this many people, chosen by a hash of their ids."),
 }
+REPORT = {"min_cell": (int, "N", "Round the report's counts to N, and hide smaller ones (25). 0 gives exact counts.")}
 TRAINING = {
     "size": (str, "small|base|large", "The size of the default model. By default it follows from the cohort."),
     "learning_rate": (float, "RATE", "The peak learning rate (0.006 for the default model)."),
@@ -114,4 +132,5 @@ def _pairs(flag: str, shape: str, items: list[str]) -> dict[str, str]:
 
 with_source_options = with_options("Reading the source", READING)
 with_design_options = with_options("Cohort and windows", DESIGN)
+with_report_options = with_options("The report", REPORT)
 with_training_options = with_options("Training", TRAINING)

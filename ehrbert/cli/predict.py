@@ -3,7 +3,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.options import Model, Overwrite, Revision, Source, with_source_options
+from ehrbert.cli.options import AsOf, Model, Overwrite, Revision, Source, with_source_options
 
 
 @with_source_options
@@ -11,9 +11,7 @@ def predict(
     model: Model,
     source: Source,
     out: Annotated[Path, typer.Option(help="The CSV or Parquet file to write.", metavar="FILE", show_default=False)],
-    as_of: Annotated[
-        str | None, typer.Option(metavar="DATE", help="Read nothing later. By default, each person's last event.")
-    ] = None,
+    as_of: AsOf = None,
     years: Annotated[float | None, typer.Option(help="Years ahead. By default the model's gap, usually 3.")] = None,
     revision: Revision = None,
     overwrite: Overwrite = False,

@@ -6,16 +6,19 @@ from ehrbert.cli.options import (
     Cohort,
     Out,
     Overwrite,
+    Predictions,
     Revision,
     Seed,
     Source,
     with_design_options,
+    with_report_options,
     with_source_options,
     with_training_options,
 )
 
 
 @with_source_options
+@with_report_options
 @with_training_options
 @with_design_options
 def train(
@@ -26,6 +29,7 @@ def train(
         typer.Option(metavar="forecast|paper", help="The best forecaster (the default), or the paper's model."),
     ] = None,
     cohort: Cohort = "all",
+    predictions: Predictions = None,
     init: Annotated[
         str | None, typer.Option(metavar="MODEL", help="Fine-tune this checkpoint, a folder or a Hub id.")
     ] = None,
@@ -46,6 +50,7 @@ def train(
         out,
         preset=preset,
         cohort=cohort,
+        predictions=predictions,
         init=init,
         revision=revision,
         seed=seed,

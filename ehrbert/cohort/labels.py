@@ -38,12 +38,12 @@ class Labels:
 
     def of_part(self, part: Records, windows: Windows) -> np.ndarray:
         """The same for `windows` of a `part` of the records."""
-        keys, target, value = self._daily(part)
+        keys, target, value = self.daily(part)
         ends = (windows.cutoff + days(windows.years + past) for past in (0, self.window_years))
         window, row = expand(*(np.searchsorted(keys, timeline_key(windows.person, end), side="right") for end in ends))
         return self._means(window * self.size + target[row], value[row], len(windows))
 
-    def _daily(self, part: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def daily(self, part: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The timeline key, target and mean of each day's readings of a target, so that a day counts once."""
         events, target = self.readings(part)
         keys = timeline_key(part.person[events], part.day[events])

@@ -8,16 +8,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ehrbert.baselines.tabular import BASELINES, forecast_baselines
+from ehrbert.baselines.tabular import SIMPLE_MODELS, forecast_baselines
 from ehrbert.checkpoint import Model, load_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT, TUNING, assign_folds
 from ehrbert.commands.options import TRAINING_OPTIONS, sort_options
+from ehrbert.commands.predictions import predictions_file
 from ehrbert.commands.reading import read_and_report
 from ehrbert.commands.results import log_results, write_results
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation import site
 from ehrbert.evaluation.experiment import Experiment
+from ehrbert.evaluation.importance import forecast_without_each, sample_rows
 from ehrbert.evaluation.overlap import find_overlap, with_people
 from ehrbert.fitting.vocabulary import MIN_LABELS
 from ehrbert.forecast.calibration import Calibration
@@ -27,8 +29,9 @@ from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import scratch_folder, staged_folder
 from ehrbert.ownership import Result
 from ehrbert.readers import Source
+from ehrbert.readers.person_table import TableSource
 from ehrbert.spreadsheet import write_csv
-from ehrbert.study import Study, open_study
+from ehrbert.study import Study
 from ehrbert.training.presets import FORECAST
 from ehrbert.training.stages import forecast_cohort
 
@@ -37,6 +40,7 @@ RESULT = Result("shifts.csv")
 FOLDS = 5
 CURVES = ["model", "fold", "stage", "epoch", "step", "training_loss", "tuning_loss"]
 RECALIBRATION = ["target", "n", "shift", "slope", "rmse_before", "rmse_after", "coverage_before", "coverage_after"]
+RECALIBRATION += ["people"]
 
 
 def evaluate(
@@ -45,7 +49,8 @@ def evaluate(
     out: str | os.PathLike[str],
     *,
     recalibrate: bool = False,
-    cohort: str = "all",
+    cohort: TableSource = "all",
+    predictions: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     seed: int = 0,
     overwrite: bool = False,
@@ -54,21 +59,23 @@ def evaluate(
     """Score a model on another source beside the simple baselines, and return the metrics.
 
     Everyone in the cohort is scored, unless the model was fitted to people of this source or, with `recalibrate`, is
-    about to be: then the held-out fifth is. A source that holds many of the model's people under other ids is refused.
+    about to be, or the study has a split of its own: then the held-out people are. A source that holds many of the
+    model's people under other ids is refused.
 
     Args:
         model, revision: A checkpoint's folder or Hub id, and its branch, tag or commit there.
         source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
         out, overwrite: The folder to write, and whether to replace an earlier result there.
         recalibrate: Also correct the forecasts for this source, and save that copy as `out/model`.
-        cohort: "all" or "paper".
+        cohort: "all", "paper", or an index file as a path or a DataFrame.
+        predictions: A CSV or Parquet file for each scored person's labels and forecasts.
         seed: Of the baselines.
-        options: Those for reading a source, and for cohort and windows.
+        options: Those for reading a source, and for cohort and windows, and `min_cell`.
     """
     if refused := options.keys() & {"targets", *TRAINING_OPTIONS}:
         raise EHRBertError(f"--{min(refused).replace('_', '-')}: is settled in training, and evaluate trains nothing")
     out, (network, processor) = Path(out).expanduser(), load_checkpoint(model, revision=revision)
-    readings = {} if cohort == "paper" else {"readings": processor.readings}
+    readings = {} if isinstance(cohort, str) and cohort == "paper" else {"readings": processor.readings}
     chosen = sort_options(cohort, processor.windows | readings | options)
     try:
         covered = Calibration.of(processor).covers(chosen.design.gap_years)
@@ -83,9 +90,13 @@ def evaluate(
             f"{out}: holds a recalibrated model that new results would not describe; name another folder"
         )
     settings = {"model": model, "revision": revision, "recalibrate": recalibrate, "cohort": cohort, "seed": seed}
-    with staged_folder(out, RESULT, overwrite=overwrite) as folder, scratch_folder(folder.parent) as workdir:
-        data = read_and_report(source, workdir, chosen.reading | {"targets": Catalogue.from_dict(processor.catalogue)})
-        study = open_study(data, chosen.design, chosen.subsample)
+    with (
+        predictions_file(predictions, out, overwrite=overwrite) as write_predictions,
+        staged_folder(out, RESULT, overwrite=overwrite) as folder,
+        scratch_folder(folder.parent) as workdir,
+    ):
+        reading = chosen.reading | {"targets": Catalogue.from_dict(processor.catalogue)}
+        study = chosen.open_study(read_and_report(source, workdir, reading, chosen.people))
         targets = [name for name, known in zip(processor.target_names, covered, strict=True) if known]
         experiment = score_site(network, processor, study, targets, settings | options)
         if recalibrate:
@@ -93,6 +104,7 @@ def evaluate(
         write_results(experiment, folder)
         for name, table in experiment.site.items():
             write_csv(table, folder / f"{name}.csv")
+        write_predictions(experiment)
     for row in experiment.site["unknown"].itertuples():
         log.info("%s: the model does not know %s of the events", row.kind.capitalize(), f"{row.share:.1%}")
     log_results(experiment)
@@ -115,11 +127,12 @@ def score_site(
         log.info("The model was fitted to this source, so only the fifth that `train` sets aside is scored.")
     if not overlap.is_checked:
         log.warning("The model does not record all whom it was fitted to. If some are scored here, it looks too good.")
-    held_out_only = is_own or settings["recalibrate"]
-    fold = np.where(study.split == HELD_OUT, 0, -1) if held_out_only else assign_folds(study.person_ids, FOLDS)
-    rows, wanted = np.flatnonzero(fold[cohort.windows.person] >= 0), np.isin(cohort.target_names, targets)
-    if np.isnan(cohort.labels[rows][:, wanted]).all():
-        who = "person of the scored fifth" if held_out_only else "person"
+    has_others = (study.split[cohort.windows.person] != HELD_OUT).any()  # or the baselines must be cross-validated
+    held_out_only = is_own or settings["recalibrate"] or (study.has_own_split and has_others)
+    fold = study.held_out_fold if held_out_only else assign_folds(study.person_ids, FOLDS)
+    rows, wanted = study.rows_of(fold >= 0), np.isin(cohort.target_names, targets)
+    if np.isnan(cohort.labels[fold[cohort.windows.person] >= 0][:, wanted]).all():
+        who = "held-out person" if held_out_only else "person"
         raise EHRBertError(f"{study.data.name}: no {who} has a label for the model's targets ({', '.join(targets)})")
 
     def forecast() -> Forecasts:
@@ -142,10 +155,13 @@ def score_site(
     for name, mean in site_baselines(study, fold, rows, settings["seed"]).items():
         forecasts[name] = Forecasts(np.where(wanted, mean, np.nan))
 
-    experiment = Experiment(
-        "evaluate", settings, study, rows, fold[cohort.windows.person[rows]], forecasts, pd.DataFrame(columns=CURVES)
-    )
-    experiment.overlap, experiment.config = overlap, model.config
+    without = {
+        "recalibrated" if changed else "ehrbert": forecast_without_each(
+            model, processor, study, sample_rows(study, fold >= 0)
+        )
+    }
+    more = {"overlap": overlap, "config": model.config, "without": without}
+    experiment = Experiment.of("evaluate", settings, study, fold, forecasts, pd.DataFrame(columns=CURVES), **more)
     experiment.site["unknown"] = site.unknown_codes(processor, study, cohort.windows)
     experiment.site["shifts"] = site.measurement_shifts(processor, study, cohort.windows)
     if changed:
@@ -154,24 +170,29 @@ def score_site(
 
 
 def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) -> dict[str, np.ndarray]:
-    """Forecasts for the cohort's `rows`, each from baselines that were fitted to the people of the other folds.
+    """Forecasts for `rows` of `study.asked`, each from baselines that were fitted to the people of the other folds.
 
     A target with too few labels for that in any fold gets only the mean and the last value.
     """
     log.info("Fitting the baselines")
-    cohort, fold_of_row = study.cohort, fold[study.cohort.windows.person]
-    forecasts = {name: np.full(cohort.labels[rows].shape, np.nan) for name in BASELINES}
-    last = cohort.last_readings[rows]
-    for number in np.unique(fold_of_row[rows]):
-        here, others = fold_of_row[rows] == number, pd.DataFrame(cohort.labels[fold_of_row != number])
-        if ((others.count() >= MIN_LABELS) & (others.nunique() > 1)).any():
-            fitted = forecast_baselines(study, fold != number, rows[here], list(BASELINES), FORECAST, seed)
-            for name, mean in fitted.items():
+    cohort, windows = study.cohort, study.asked[rows]
+    labels = np.concatenate([cohort.labels, study.checks.labels])[rows]
+    forecasts = {name: np.full(labels.shape, np.nan) for name in SIMPLE_MODELS}
+    for number in np.unique(fold[windows.person]):
+        here, is_other = fold[windows.person] == number, fold[cohort.windows.person] != number
+        others = pd.DataFrame(cohort.labels[is_other])
+        by_person = others.groupby(cohort.windows.person[is_other]).last()
+        if ((by_person.count() >= MIN_LABELS) & (by_person.nunique() > 1)).any():
+            for name, mean in forecast_baselines(
+                study, fold != number, rows[here], SIMPLE_MODELS, FORECAST, seed
+            ).items():
                 forecasts[name][here] = mean
         forecasts["mean"][here] = others.mean().to_numpy()
+    last = cohort.labeller.last_readings(windows)
     forecasts["last_value"] = np.where(np.isnan(last), forecasts["mean"], last)
+    is_scored = (rows < len(cohort.windows))[:, None] & ~np.isnan(labels)
     for mean in forecasts.values():  # a gap in one would take those people out of every model's score
-        mean[:, (np.isnan(mean) & ~np.isnan(cohort.labels[rows])).any(axis=0)] = np.nan
+        mean[:, (np.isnan(mean) & is_scored).any(axis=0)] = np.nan
     return {name: mean for name, mean in forecasts.items() if not np.isnan(mean).all()}
 
 
@@ -182,5 +203,5 @@ def _before_and_after(experiment: Experiment, changed: dict[str, dict[str, Any]]
         before, after = (experiment.scores(model, target) for model in ("ehrbert", "recalibrated"))
         shift = after["bias"] - before["bias"]  # the mean change of a forecast, in clinical units
         scores = (found[score] for score in ("rmse", "coverage") for found in (before, after))
-        rows.append((name, after["n"], shift, fit["slope"], *scores))
+        rows.append((name, after["n"], shift, fit["slope"], *scores, after["people"]))
     return pd.DataFrame(rows, columns=RECALIBRATION)

@@ -39,15 +39,15 @@ def explain(
         source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
         person: Their id, as it stands in the source.
         out, overwrite: An HTML page to write, and whether to replace an earlier one.
-        as_of, years: As in `predict`.
+        as_of, years: As in `predict`. Of a person's several rows in an index file, the latest is explained.
         options: Those for reading a source.
     """
     path = None if out is None else Path(out).expanduser()
     if path and path.suffix.lower() not in (".html", ".htm"):
         raise EHRBertError(f"{path}: the explanation is a web page, so its name must end in .html")
     with staged_file(path, overwrite=overwrite, is_earlier=is_person_page) if path else nullcontext() as staged:
-        forecaster, data = open_inputs(model, source, staged and staged.parent, as_of, years, revision, options)
-        found = explain_person(forecaster, data, str(person).strip())
+        forecaster, data, index = open_inputs(model, source, staged and staged.parent, as_of, years, revision, options)
+        found = explain_person(forecaster, data, str(person).strip(), index)
         found.attributions.insert(4, "event", list(map(event_text, found.attributions.itertuples())))
         if staged:
             staged.write_text(person_page(found, simulated=is_simulated(data)), encoding="utf-8")

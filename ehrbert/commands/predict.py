@@ -5,12 +5,13 @@ import os
 import threading
 from collections import Counter
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ehrbert.checkpoint import Model, load_checkpoint
@@ -24,8 +25,12 @@ from ehrbert.forecast.table import Forecaster, PersonForecasts
 from ehrbert.output import staged_file
 from ehrbert.prepared import Prepared
 from ehrbert.readers import Source
-from ehrbert.spreadsheet import column_names, csv_bytes, is_parquet
-from ehrbert.timeline.records import Records
+from ehrbert.readers.index import IndexFile, open_index, read_index
+from ehrbert.readers.index_times import IndexTimes
+from ehrbert.readers.options import Options
+from ehrbert.spreadsheet import column_names, csv_bytes, is_parquet, to_arrow
+from ehrbert.timeline.arrays import chunks
+from ehrbert.timeline.records import PART_SIZE, WINDOW_SIZE, Records
 from ehrbert.timeline.threads import in_threads
 from ehrbert.timeline.windows import parse_day
 
@@ -51,7 +56,8 @@ def predict(
         model, revision: A checkpoint's folder or Hub id, and its branch, tag or commit there.
         source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
         out, overwrite: A file to write them to, as CSV or Parquet by its suffix, and whether to replace earlier ones.
-        as_of: The last date that is read; by default each person's last event.
+        as_of: The last date that is read; by default each person's last event. An index file, as a path or a
+            DataFrame, gives forecasts for each of its rows, in its order.
         years: How far ahead; by default the model's gap.
         options: Those for reading a source.
     """
@@ -63,14 +69,21 @@ def predict(
 
 @dataclass
 class Predictions:
-    """Everyone's forecasts, in the order of their subject ids. The table is far larger, and is made when asked for."""
+    """Forecasts for `people`, in their order. The table is far larger, and is made when asked for.
+
+    With an index file, each of its rows is one of the `people`, with its number for a subject id.
+    """
 
     forecaster: Forecaster
     computed: PersonForecasts
     people: pd.DataFrame
 
     def table(self, people: slice = slice(None)) -> pd.DataFrame:
-        return self.forecaster.table(self.computed, self.people.iloc[people])
+        rows = self.people.iloc[people]
+        table = self.forecaster.table(self.computed, rows)
+        if "is_unknown" in rows:
+            table.loc[rows["is_unknown"].to_numpy().repeat(len(table) // len(rows)), "note"] = "not in the source"
+        return table
 
     def write(self, path: Path) -> tuple[int, Counter[str]]:
         """Returns the number of forecasts, and of the rows with each note."""
@@ -78,9 +91,9 @@ class Predictions:
 
         def lay_out(start: int) -> tuple[pd.DataFrame, Any]:
             table = self.table(slice(start, start + PEOPLE_AT_ONCE))
-            return table, _to_arrow(table) if as_parquet else csv_bytes(table, header=start == 0)
+            return table, to_arrow(table) if as_parquet else csv_bytes(table, header=start == 0)
 
-        with pq.ParquetWriter(path, _to_arrow(self.table(slice(1))).schema) if as_parquet else path.open("wb") as file:
+        with pq.ParquetWriter(path, to_arrow(self.table(slice(1))).schema) if as_parquet else path.open("wb") as file:
             for table, content in in_threads(lay_out, range(0, len(self.people), PEOPLE_AT_ONCE)):
                 file.write(content)
                 forecasts += table["forecast"].count()
@@ -92,10 +105,6 @@ class Predictions:
 def _holds_forecasts(path: Path) -> bool:
     """Whether a file has the columns that `predict` writes, and no others."""
     return tuple(name for name in column_names(path) if not name.startswith(("p_ge_", "p_lt_"))) == COLUMNS
-
-
-def _to_arrow(table: pd.DataFrame) -> pa.Table:
-    return pa.Table.from_pandas(table, preserve_index=False, nthreads=1)
 
 
 def forecast_source(
@@ -130,8 +139,8 @@ def open_inputs(
     years: float | None,
     revision: str | None,
     options: dict[str, Any],
-) -> tuple[Forecaster, Prepared]:
-    """The model and the source cleaned for it, once the horizon and the date are checked."""
+) -> tuple[Forecaster, Prepared, IndexFile | None]:
+    """The model, the source cleaned for it and any index file, once the horizon and the date are checked."""
     if "targets" in options:
         raise EHRBertError("--targets: a model forecasts the targets that it was trained on, and holds their catalogue")
     network, processor = load_checkpoint(model, revision=revision)
@@ -139,25 +148,53 @@ def open_inputs(
         Calibration.of(processor).covers(processor.windows["gap_years"] if years is None else years)
     except EHRBertError as error:
         raise EHRBertError(f"{model}: {error}") from None
-    data = read_and_report(source, workdir, options | {"targets": Catalogue.from_dict(processor.catalogue)})
+    table = open_index(as_of, Options.checked(options)) if _names_a_table(as_of) else None
+    reading = options | {"targets": Catalogue.from_dict(processor.catalogue)}
+    data = read_and_report(source, workdir, reading, table.person_ids if table else None)
+    if table is not None:  # each row's day takes the place of this empty one
+        return Forecaster(network, processor, data.dated, np.empty(0), years), data, read_index(table, data)
     try:
         if as_of is not None:
             parse_day(as_of, dated=data.dated)
     except EHRBertError as error:
         raise EHRBertError(f"{data.name}: --as-of: {error}") from None
-    return Forecaster(network, processor, data.dated, as_of, years), data
+    return Forecaster(network, processor, data.dated, as_of, years), data, None
 
 
-def _forecast(forecaster: Forecaster, data: Prepared) -> Predictions:
-    def forecast_shard(number: int) -> tuple[PersonForecasts, dict[str, int]]:
+def _names_a_table(as_of: Any) -> bool:
+    """Text that is no file, and has no suffix such as .csv, is meant as a date."""
+    if isinstance(as_of, str):
+        return Path(as_of).expanduser().exists() or bool(Path(as_of).suffix[1:2].isalpha())
+    return isinstance(as_of, pd.DataFrame | os.PathLike)
+
+
+def _forecast(forecaster: Forecaster, data: Prepared, index: IndexFile | None) -> Predictions:
+    def forecast_shard(number: int) -> list[tuple[PersonForecasts, dict[str, int]]]:
         events = data.shard(number, coded=True) if data.parts else SCHEMA.empty_table()
-        return forecaster.forecast_people(Records.from_events(events, forecaster.processor.readings))
+        records = Records.from_events(events, forecaster.processor.readings)
+        if index is None:
+            return [forecaster.forecast_people(records)]
+        times = IndexTimes.of(index, records, [events])
+        rows = np.flatnonzero((times.person >= 0) & ~np.isnan(times.time))
+        sizes, found = np.diff(records.bounds)[times.person[rows]] + WINDOW_SIZE, []
+        for some in chunks(sizes, PART_SIZE) if len(rows) else [slice(0)]:
+            copies, windows = times[rows[some]].copies(records, forecaster.ahead)
+            found.append(
+                replace(forecaster, as_of=windows.cutoff).forecast_people(replace(copies, subject_id=rows[some]))
+            )
+        return found
 
     if forecaster.model.device.type != "cpu":
         forecaster.device_lock = threading.Lock()
     parts, unknown = [], Counter[str]()
-    for computed, counts in in_threads(forecast_shard, range(max(len(data.parts), 1))):
+    for computed, counts in chain.from_iterable(in_threads(forecast_shard, range(max(len(data.parts), 1)))):
         parts.append(computed)
         unknown.update(counts)
     log_unknown(unknown)
-    return Predictions(forecaster, PersonForecasts.join(parts), data.people.sort_values("subject_id"))
+    if index is None:
+        return Predictions(forecaster, PersonForecasts.join(parts), data.people.sort_values("subject_id"))
+    ids = data.people.set_index("subject_id")["person_id"].reindex(index.subject_id).reset_index(drop=True)
+    people = pd.DataFrame(
+        {"subject_id": ids.index, "person_id": ids.fillna(index.person_id.to_pandas()), "is_unknown": ids.isna()}
+    )
+    return Predictions(forecaster, PersonForecasts.join(parts), people)

@@ -15,8 +15,10 @@ def was_prepared(source: Source) -> bool:
     return isinstance(source, Prepared) or (path is not None and is_prepared(path))
 
 
-def read_and_report(source: Source, workdir: Path | None, options: dict[str, Any]) -> Prepared:
-    data = read(source, workdir=workdir, **options)
+def read_and_report(
+    source: Source, workdir: Path | None, options: dict[str, Any], people: list[str] | None = None
+) -> Prepared:
+    data = read(source, workdir, people, **options)
     if not was_prepared(source):  # or `prepare` has said it already
         log.info("%s", data.summary())
     return data

@@ -3,8 +3,10 @@
 import logging
 from pathlib import Path
 
+from ehrbert.evaluation.attrition import followup_table
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.findings import gather_findings
+from ehrbert.evaluation.sensitivity import sensitivity_scores
 from ehrbert.report.card import write_card
 from ehrbert.report.page import write_report
 from ehrbert.report.terminal import scores_table
@@ -18,13 +20,15 @@ def write_results(experiment: Experiment, folder: Path) -> None:
         "metrics": experiment.metrics,
         "thresholds": experiment.thresholds,
         "cohort": experiment.study.cohort.flow,
+        "followup": followup_table(experiment),
+        "sensitivity": sensitivity_scores(experiment),
     }
     if experiment.command == "compare":
         tables["folds"] = experiment.folds
     for name, table in (tables | {"audit": experiment.study.audit}).items():
         write_csv(table, folder / f"{name}.csv")
     checkpoint = folder / "model" if (folder / "model").is_dir() else None
-    findings = gather_findings(experiment, checkpoint)
+    findings = gather_findings(experiment, tables["sensitivity"], checkpoint)
     write_report(findings, folder)
     if checkpoint:
         write_card(findings, checkpoint)
@@ -32,6 +36,8 @@ def write_results(experiment: Experiment, folder: Path) -> None:
 
 def log_results(experiment: Experiment) -> None:
     targets, paper_layout = experiment.study.cohort.targets, experiment.command == "compare"
-    log.info(
-        "%s", scores_table(experiment.metrics, targets, paper_layout=paper_layout, held_out=experiment.is_held_out)
-    )
+    metrics = experiment.metrics[experiment.metrics["people"] >= (fewest := experiment.disclosure.fewest)]
+    if metrics.empty:
+        log.info("No scores are shown, since no target has a label from %d of the people scored.", fewest)
+    else:
+        log.info("%s", scores_table(metrics, targets, paper_layout=paper_layout, held_out=experiment.is_held_out))

@@ -12,29 +12,32 @@ from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.commands.reading import read_and_report
 from ehrbert.errors import EHRBertError
 from ehrbert.prepared import Prepared, is_prepared
-from ehrbert.readers import Source, local_path
+from ehrbert.readers import Source, is_database, local_path
 from ehrbert.study import Study, fingerprint
 from ehrbert.version import VERSION
 
 log = logging.getLogger("ehrbert")
 
 
-def read_once(source: Source, workdir: Path, progress: Path, options: dict[str, Any]) -> Prepared:
+def read_once(
+    source: Source, workdir: Path, progress: Path, options: dict[str, Any], people: list[str] | None = None
+) -> Prepared:
     """Read a source, or open what an earlier run made of the same files. A database may have changed, and is read."""
     path = local_path(source)
     if path is None or not path.exists() or is_prepared(path):
-        return read_and_report(source, workdir, options)
+        return read_and_report(source, workdir, options, people)
+    people = people if is_database(path) else None  # files are read whole
     others = [options[name] for name in ("vocabulary", "targets") if isinstance(options.get(name), str | os.PathLike)]
     stamps = [stamp for place in (path, *others) for stamp in _stamps(Path(place).expanduser())]
     settings = {name: value.to_dict() if isinstance(value, Catalogue) else value for name, value in options.items()}
-    kept = progress / f"events-{fingerprint([VERSION, stamps, settings])}"
+    kept = progress / f"events-{fingerprint([VERSION, stamps, settings, people])}"
     with suppress(EHRBertError):  # there is none, or the machine went down before it was all on the disk
         data = replace(Prepared.open(kept), name=str(path))
         log.info("%s is read already", path)
         return data
     for stale in progress.glob("events-*"):
         shutil.rmtree(stale)
-    data = read_and_report(source, workdir, options)
+    data = read_and_report(source, workdir, options, people)
     (workdir / "kept").mkdir()
     data.save(workdir / "kept", workdir=workdir.resolve())
     (workdir / "kept").rename(kept)

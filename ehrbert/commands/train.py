@@ -10,16 +10,18 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
-from ehrbert.baselines.tabular import BASELINES, forecast_baselines
+from ehrbert.baselines.tabular import SIMPLE_MODELS, forecast_baselines
 from ehrbert.checkpoint import Model, open_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.commands.options import CommandOptions, sort_options
+from ehrbert.commands.predictions import predictions_file
 from ehrbert.commands.reading import was_prepared
 from ehrbert.commands.results import log_results, write_results
 from ehrbert.commands.resuming import read_once, training_folder
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.experiment import Experiment
+from ehrbert.evaluation.importance import forecast_without_each, sample_rows
 from ehrbert.evaluation.overlap import Overlap, find_overlap, with_people
 from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.model.base import EHRBertPreTrainedModel
@@ -27,8 +29,9 @@ from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import progress_folder, scratch_folder, staged_folder
 from ehrbert.ownership import Result
 from ehrbert.readers import Source
+from ehrbert.readers.person_table import TableSource
 from ehrbert.storage.files import weights_digest
-from ehrbert.study import Study, open_study
+from ehrbert.study import Study
 from ehrbert.training.presets import FORECAST, PRESETS, Recipe
 from ehrbert.training.stages import Fitted, fit, forecast_cohort
 from ehrbert.training.task import Task, build_task
@@ -43,7 +46,8 @@ def train(
     out: str | os.PathLike[str],
     *,
     preset: str | None = None,
-    cohort: str = "all",
+    cohort: TableSource = "all",
+    predictions: str | os.PathLike[str] | None = None,
     init: Model | None = None,
     revision: str | None = None,
     seed: int = 0,
@@ -56,16 +60,18 @@ def train(
         source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
         out, overwrite: The folder for the checkpoint and the results, and whether to replace earlier ones there.
         preset: "forecast", which is the default, or "paper".
-        cohort: "all" or "paper".
+        cohort: "all", "paper", or an index file as a path or a DataFrame.
+        predictions: A CSV or Parquet file for each held-out person's labels and forecasts.
         init, revision: A model to fine-tune, and its version on the Hub. It sets the preset, and the defaults of the
             windows and the targets.
         seed: Of the weights and the batches. Splits follow the ids alone.
-        options: Those for reading a source, for cohort and windows, and for training.
+        options: Those for reading a source, for cohort and windows, and for training, and `min_cell`.
     """
     out, plan = Path(out).expanduser(), plan_training(preset, cohort, init, revision, seed, options)
     if init is not None and options.get("pretraining_epochs") is None:  # it would pull the encoder away from its head
         plan.recipe = replace(plan.recipe, pretrains=False)
     with (
+        predictions_file(predictions, out, overwrite=overwrite) as write_predictions,
         staged_folder(out, RESULT, overwrite=overwrite) as folder,
         scratch_folder(folder.parent) as workdir,
         progress_folder(out) as progress,
@@ -75,6 +81,7 @@ def train(
         del task
         gc.collect()  # the baselines need the task's memory, which cycles inside each `Trainer` still hold
         experiment = plan.write(study, fitted, folder)
+        write_predictions(experiment)
     log_results(experiment)
     log.info("Wrote %s", out)
     return experiment.metrics
@@ -96,7 +103,7 @@ class TrainingPlan:
         reading = self.options.reading
         if self.start is not None and not was_prepared(source):
             reading = {"targets": Catalogue.from_dict(self.start.processor.catalogue)} | reading
-        study = open_study(read_once(source, workdir, progress, reading), self.options.design, self.options.subsample)
+        study = self.options.open_study(read_once(source, workdir, progress, reading, self.options.people))
         config = self.start.model.config if self.start else None
         self.overlap, self.people = find_overlap(config, study) if config else None, with_people(config, study)
         return study, build_task(study, study.split, self.recipe, self.settings["seed"], start=self.start)
@@ -118,7 +125,12 @@ class TrainingPlan:
 
 
 def plan_training(
-    preset: str | None, cohort: str, init: Model | None, revision: str | None, seed: int, options: dict[str, Any]
+    preset: str | None,
+    cohort: TableSource,
+    init: Model | None,
+    revision: str | None,
+    seed: int,
+    options: dict[str, Any],
 ) -> TrainingPlan:
     if preset is not None and preset not in PRESETS:
         raise EHRBertError(f"unknown preset {preset!r}; choose from {', '.join(PRESETS)}")
@@ -147,11 +159,13 @@ def score_held_out(study: Study, fitted: Fitted, plan: TrainingPlan) -> Experime
     name, settings = "ehrbert" if plan.recipe.summaries else "paper", plan.settings
     left_out = set(plan.recipe.without) - set(PRESETS[plan.recipe.preset].without)  # by the user, and not by the paper
     recipe = plan.options.adjust(replace(FORECAST, without=tuple(left_out)))
-    rows = np.flatnonzero(study.split[study.cohort.windows.person] == HELD_OUT)
+    is_held_out, seed = study.split == HELD_OUT, settings["seed"]
+    rows = study.rows_of(is_held_out)
     forecasts = forecast_cohort(fitted.model, fitted.processor, study, rows, name)
-    for baseline, mean in forecast_baselines(
-        study, study.split != HELD_OUT, rows, list(BASELINES), recipe, settings["seed"]
-    ).items():
+    for baseline, mean in forecast_baselines(study, ~is_held_out, rows, SIMPLE_MODELS, recipe, seed).items():
         forecasts[baseline] = Forecasts(np.where(np.isnan(forecasts[name].mean), np.nan, mean))
-    curves, fold = fitted.curves.assign(model=name, fold=0), np.zeros(len(rows), dtype=int)
-    return Experiment("train", settings, study, rows, fold, forecasts, curves, config=fitted.model.config)
+    without = {name: forecast_without_each(fitted.model, fitted.processor, study, sample_rows(study, is_held_out))}
+    curves, config = fitted.curves.assign(model=name, fold=0), fitted.model.config
+    return Experiment.of(
+        "train", settings, study, study.held_out_fold, forecasts, curves, config=config, without=without
+    )

@@ -4,7 +4,7 @@ import gc
 import json
 import logging
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ import pandas as pd
 import torch
 
 from ehrbert.baselines.recurrent import RecurrentRegressor
-from ehrbert.baselines.tabular import BASELINES, forecast_baselines
+from ehrbert.baselines.tabular import SIMPLE_MODELS, forecast_baselines
 from ehrbert.cohort.splits import HELD_OUT, assign_folds, assign_splits
 from ehrbert.errors import EHRBertError
+from ehrbert.evaluation.experiment import Ablation
+from ehrbert.evaluation.importance import forecast_without_each, sample_rows
 from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.output import durable_file
 from ehrbert.study import Study, fingerprint
@@ -24,53 +26,114 @@ from ehrbert.training.stages import Fitted, fit, forecast_cohort
 from ehrbert.training.task import Task, build_task
 
 log = logging.getLogger("ehrbert")
+EXPLAINED = ("ehrbert", "paper")  # the models whose inputs are weighed
 
 
-def cross_validate(
-    study: Study, recipes: dict[str, Recipe], folds: int, seed: int, store: Path, progress: Path
-) -> tuple[np.ndarray, dict[str, Forecasts], pd.DataFrame]:
-    """Each cohort row's fold, each model's out-of-fold forecasts, and the training curves.
+def person_folds(study: Study, folds: int) -> np.ndarray:
+    """Each person's fold. A study's own split is one fold, and those who are never scored have -1."""
+    if study.has_own_split:
+        return study.held_out_fold
+    fold = assign_folds(study.person_ids, folds)
+    if len(np.unique(fold[study.cohort.windows.person])) < folds:
+        raise EHRBertError(
+            f"{study.data.name}: the cohort's {study.cohort.size:,} people are too few for {folds} folds"
+        )
+    return fold
 
-    `store` and `progress` must belong to this study, fold count and seed. A file's name holds its recipe's fingerprint.
+
+@dataclass
+class CrossValidation:
+    """`store` and `progress` must belong to this study, these folds and this seed.
+
+    Args:
+        study, fold: The study, and each person's fold.
+        seed: Of the weights and the batches.
+        store: Holds a file for each finished model and fold, with its recipe's fingerprint in the name.
+        progress: Holds the training that is not finished.
     """
-    person_fold = assign_folds(study.person_ids, folds)
-    fold_of = person_fold[study.cohort.windows.person]
-    if len(np.unique(fold_of)) < folds:
-        raise EHRBertError(f"{study.data.name}: the cohort's {len(fold_of):,} people are too few for {folds} folds")
-    scored = recipes | ({NO_TRANSFORMER: recipes["ehrbert"]} if "ehrbert" in recipes else {})
-    paths = {
-        (name, fold): store / f"{name}-{fold}-{fingerprint(asdict(recipe))}.npz"
-        for name, recipe in scored.items()
-        for fold in range(folds)
-    }
-    for fold in range(folds):
-        split, rows = assign_splits(study.person_ids, person_fold == fold), np.flatnonzero(fold_of == fold)
-        missing = [name for name in recipes if not paths[name, fold].exists()]
-        if simple := [name for name in missing if name in BASELINES]:
-            log.info("Fold %d of %d: %s", fold + 1, folds, ", ".join(simple))
-            for name, mean in forecast_baselines(
-                study, split != HELD_OUT, rows, simple, recipes[simple[0]], seed
-            ).items():
-                _save(paths[name, fold], Forecasts(mean), pd.DataFrame())
-        for name in (name for name in missing if name not in BASELINES):
-            log.info("Fold %d of %d: %s", fold + 1, folds, name)
-            fitted = _fit(build_task(study, split, recipes[name], seed), progress / str(fold))
-            # The model's own file comes last, since it marks the fold as finished.
-            for row, found in reversed(forecast_cohort(fitted.model, fitted.processor, study, rows, name).items()):
-                _save(paths[row, fold], found, fitted.curves if row == name else pd.DataFrame())
-            gc.collect()  # cycles inside each `Trainer` hold its encoded windows
-        shutil.rmtree(progress / str(fold), ignore_errors=True)
 
-    forecasts, curves = {}, []
-    for name in scored:
-        pooled: dict[str, np.ndarray] = {}
-        for fold in range(folds):
-            with np.load(paths[name, fold]) as saved:
-                curves.append(pd.DataFrame(json.loads(str(saved["curves"]))).assign(model=name, fold=fold))
-                for key in sorted(set(saved) - {"curves"}):
-                    pooled.setdefault(key, np.full(study.cohort.labels.shape, np.nan))[fold_of == fold] = saved[key]
-        forecasts[name] = Forecasts(pooled.pop("mean"), pooled.pop("lower", None), pooled.pop("upper", None), pooled)
-    return fold_of, forecasts, pd.concat(curves, ignore_index=True)
+    study: Study
+    fold: np.ndarray
+    seed: int
+    store: Path
+    progress: Path
+
+    def __post_init__(self) -> None:
+        self.folds = range(self.fold.max() + 1)
+        self.fold_of_row = self.fold[self.study.asked.person]
+        self.sample = sample_rows(self.study, self.fold >= 0)
+
+    def run(self, recipes: dict[str, Recipe]) -> None:
+        """Fit and forecast whatever is not in the store."""
+        study, seed = self.study, self.seed
+        for fold in self.folds:
+            split, rows = self._split(fold), np.flatnonzero(self.fold_of_row == fold)
+            missing = [name for name, recipe in recipes.items() if not self._path(name, fold, recipe).exists()]
+            if simple := [name for name in missing if name in SIMPLE_MODELS]:
+                log.info("Fold %d of %d: %s", fold + 1, len(self.folds), ", ".join(simple))
+                found = forecast_baselines(study, split != HELD_OUT, rows, simple, recipes[simple[0]], seed)
+                for name, mean in found.items():
+                    _save(self._path(name, fold, recipes[name]), Forecasts(mean))
+            for name in (name for name in missing if name not in SIMPLE_MODELS):
+                log.info("Fold %d of %d: %s", fold + 1, len(self.folds), name)
+                fitted = _fit(build_task(study, split, recipes[name], seed), self.progress / str(fold))
+                more: dict[str, Any] = {"curves": json.dumps(fitted.curves.to_dict("list"))}
+                if name in EXPLAINED:
+                    sample = self.sample[self.fold_of_row[self.sample] == fold]
+                    codes = self._load(name, 0, recipes[name])["codes"] if fold else None  # the same in each fold
+                    ablation = forecast_without_each(fitted.model, fitted.processor, study, sample, codes)
+                    more |= {"codes": ablation.codes, "without": ablation.forecasts}
+                # The model's own file comes last, since it marks the fold as finished.
+                for row, own in reversed(forecast_cohort(fitted.model, fitted.processor, study, rows, name).items()):
+                    _save(self._path(row, fold, recipes[name]), own, **more if row == name else {})
+                gc.collect()  # cycles inside each `Trainer` hold its encoded windows
+            shutil.rmtree(self.progress / str(fold), ignore_errors=True)
+
+    def pooled(self, recipes: dict[str, Recipe]) -> tuple[dict[str, Forecasts], pd.DataFrame, dict[str, Ablation]]:
+        """What `Experiment.of` takes as `forecasts`, `curves` and `without`, once `run` has finished."""
+        scored = recipes | ({NO_TRANSFORMER: recipes["ehrbert"]} if "ehrbert" in recipes else {})
+        forecasts, curves, without = {}, [pd.DataFrame()], {}
+        for name, recipe in scored.items():
+            saved = [self._load(name, fold, recipe) for fold in self.folds]
+            for fold, arrays in enumerate(saved):
+                curves.append(pd.DataFrame(json.loads(str(arrays.pop("curves", "{}")))).assign(model=name, fold=fold))
+            if "codes" in saved[0]:
+                parts = [arrays.pop("without") for arrays in saved]
+                without[name] = Ablation(saved[0]["codes"], _joined(parts, self.fold_of_row[self.sample]))
+            pooled = {}
+            for key in sorted(
+                set[str]().union(*saved) - {"codes"}
+            ):  # a fold lacks the thresholds of a target it did not learn
+                parts = [arrays.get(key, np.full(arrays["mean"].shape, np.nan)) for arrays in saved]
+                pooled[key] = _joined(parts, self.fold_of_row)
+            forecasts[name] = Forecasts(
+                pooled.pop("mean"), pooled.pop("lower", None), pooled.pop("upper", None), pooled
+            )
+        return forecasts, pd.concat(curves, ignore_index=True), without
+
+    def of_estimators(self, estimators: dict[str, Any], settings: Recipe) -> dict[str, Forecasts]:
+        """A user's regressors are fitted in each run, since nothing tells whether their code has changed."""
+        found = []
+        for fold in self.folds if estimators else ():
+            log.info("Fold %d of %d: %s", fold + 1, len(self.folds), ", ".join(estimators))
+            fitted, rows = self.fold != fold, np.flatnonzero(self.fold_of_row == fold)
+            found.append(forecast_baselines(self.study, fitted, rows, [], settings, self.seed, estimators))
+        return {name: Forecasts(_joined([means[name] for means in found], self.fold_of_row)) for name in estimators}
+
+    def _load(self, name: str, fold: int, recipe: Recipe) -> dict[str, np.ndarray]:
+        with np.load(self._path(name, fold, recipe)) as saved:
+            return dict(saved)
+
+    def _split(self, fold: int) -> np.ndarray:
+        return self.study.split if self.study.has_own_split else assign_splits(self.study.person_ids, self.fold == fold)
+
+    def _path(self, name: str, fold: int, recipe: Recipe) -> Path:
+        return self.store / f"{name}-{fold}-{fingerprint(asdict(recipe))}.npz"
+
+
+def _joined(parts: list[np.ndarray], fold: np.ndarray) -> np.ndarray:
+    """Each fold's rows, put in the order of `fold`. Rows of no fold are left out."""
+    return np.concatenate(parts)[np.argsort(np.argsort(fold[fold >= 0], kind="stable"))]
 
 
 def _fit(task: Task, progress: Path) -> Fitted:
@@ -81,13 +144,7 @@ def _fit(task: Task, progress: Path) -> Fitted:
     return fit(task, progress, RecurrentRegressor(task.recipe.architecture, task.config(None), mean, std))
 
 
-def _save(path: Path, found: Forecasts, curves: pd.DataFrame) -> None:
-    arrays: dict[str, Any] = {
-        "mean": found.mean,
-        "lower": found.lower,
-        "upper": found.upper,
-        **(found.probabilities or {}),
-    }
-    arrays["curves"] = json.dumps(curves.to_dict("list"))
+def _save(path: Path, found: Forecasts, **more: Any) -> None:
+    arrays = {"mean": found.mean, "lower": found.lower, "upper": found.upper, **(found.probabilities or {}), **more}
     with durable_file(path) as file:
         np.savez(file, **{key: values for key, values in arrays.items() if values is not None})

@@ -7,16 +7,27 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ehrbert.baselines.tabular import BASELINES
-from ehrbert.evaluation.metrics import bootstrap_rmse, mean_gain, regression_scores, threshold_scores
+from ehrbert.baselines.tabular import SIMPLE_MODELS
+from ehrbert.evaluation.description import Description
+from ehrbert.evaluation.disclosure import Disclosure
+from ehrbert.evaluation.metrics import bootstrap_rmse, mean_gain, named, regression_scores, threshold_scores
 from ehrbert.evaluation.overlap import Overlap
 from ehrbert.forecast.forecasts import Forecasts, thresholds_of
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.study import Study
+from ehrbert.timeline.arrays import run_starts
 from ehrbert.timeline.records import ADULT_AGE
 from ehrbert.training.presets import NO_TRANSFORMER
 
 LEADING_COLUMNS = ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
+
+
+@dataclass
+class Ablation:
+    """Forecasts of some scored people with one input at a time taken away, as `evaluation/importance.py` makes them."""
+
+    codes: np.ndarray  # the items that are inputs by themselves
+    forecasts: np.ndarray  # [people, inputs, targets]; NaN where taking it away changes no input
 
 
 @dataclass
@@ -32,6 +43,64 @@ class Experiment:
     overlap: Overlap | None = None  # with the people of a saved model, where one was scored or started from
     script: list[str] | None = None  # the command line of the example script that made it
     config: EHRBertConfig | None = None  # of the one model that was trained or scored
+    people: np.ndarray | None = None  # marks those who were forecast, with a label or without; by default everyone
+    checked: dict[str, Forecasts] = field(default_factory=dict)  # like `forecasts`, for the `check_rows`
+    without: dict[str, Ablation] = field(default_factory=dict)  # by model
+    own_models: dict[str, str] = field(default_factory=dict)  # the user's, and what each is
+
+    @classmethod
+    def of(
+        cls,
+        command: str,
+        settings: dict[str, Any],
+        study: Study,
+        fold: np.ndarray,
+        forecasts: dict[str, Forecasts],
+        curves: pd.DataFrame,
+        **more: Any,
+    ) -> "Experiment":
+        """From each person's `fold`, -1 if they are not scored, and the forecasts of `study.rows_of` the others."""
+        person = study.cohort.windows.person
+        rows = np.flatnonzero(fold[person] >= 0)
+        scored, checked = (
+            {name: found[part] for name, found in forecasts.items()}
+            for part in (slice(len(rows)), slice(len(rows), None))
+        )
+        return cls(
+            command,
+            settings,
+            study,
+            rows,
+            fold[person[rows]],
+            scored,
+            curves,
+            people=fold >= 0,
+            checked=checked,
+            **more,
+        )
+
+    @cached_property
+    def is_scored(self) -> np.ndarray:
+        """[people], like `people`."""
+        return np.ones(len(self.study.split), bool) if self.people is None else self.people
+
+    @cached_property
+    def person(self) -> np.ndarray:
+        """Of each scored row."""
+        return self.study.cohort.windows.person[self.rows]
+
+    @cached_property
+    def check_rows(self) -> np.ndarray:
+        """The scored people's, among the windows of the study's checks."""
+        return np.flatnonzero(self.is_scored[self.study.checks.windows.person])
+
+    @cached_property
+    def disclosure(self) -> Disclosure:
+        return Disclosure.of(self.settings.get("min_cell"))
+
+    @cached_property
+    def description(self) -> Description:
+        return Description.of(self.study, self.disclosure)
 
     @property
     def is_held_out(self) -> bool:
@@ -42,12 +111,8 @@ class Experiment:
 
     @cached_property
     def labels(self) -> np.ndarray:
-        """[rows, targets]. A label counts only where every model that has the target forecast it, so scores pair."""
-        labels = self.study.cohort.labels[self.rows]
-        for found in self.forecasts.values():
-            missing = np.isnan(found.mean)
-            labels[missing & ~missing.all(axis=0)] = np.nan
-        return labels
+        """[rows, targets], as `paired_labels`."""
+        return paired_labels(self.study.cohort.labels[self.rows], self.forecasts)
 
     def models_of(self, target: int) -> list[str]:
         observed = ~np.isnan(self.labels[:, target])
@@ -58,6 +123,7 @@ class Experiment:
         found, label, entry = self.forecasts[model], self.labels[chosen, target], self.study.cohort.targets[target]
         everyone = self.study.cohort.labels[:, target]
         scores = regression_scores(found.mean[chosen, target], label, np.nanmax(everyone) - np.nanmin(everyone))
+        scores["people"] = int(run_starts(self.person[chosen][~np.isnan(label)]).sum())
         scores |= {"coverage": np.nan, "interval_width": np.nan}
         if found.lower is not None and found.upper is not None and scores["n"]:
             observed = ~np.isnan(label)
@@ -82,22 +148,27 @@ class Experiment:
 
     @cached_property
     def metrics(self) -> pd.DataFrame:
-        """Pooled over folds. `difference` is a model's RMSE less the best baseline's, with a paired 95% interval."""
+        """Pooled over folds. `difference` is a model's RMSE less the best baseline's, with a paired 95% interval.
+
+        `over_ehrbert` is the same against the default model.
+        """
         rows = []
         for target, label in enumerate(self.labels.T):
             if not (models := self.models_of(target)):
                 continue
             errors = np.stack([self.forecasts[model].mean[:, target] - label for model in models], axis=1)
-            draws = dict(zip(models, bootstrap_rmse(errors[~np.isnan(label)]).T, strict=True))
+            known = ~np.isnan(label)
+            draws = dict(zip(models, bootstrap_rmse(errors[known], person=self.person[known]).T, strict=True))
             scores = {model: self.scores(model, target) for model in models}
-            best = min((m for m in models if m in BASELINES), key=lambda m: scores[m]["rmse"], default=None)
+            best = min((m for m in models if m in SIMPLE_MODELS), key=lambda m: scores[m]["rmse"], default=None)
             for model, row in scores.items():
                 row |= dict(zip(("rmse_low", "rmse_high"), np.quantile(draws[model], [0.025, 0.975]), strict=True))
                 if best is not None:
-                    low, high = np.quantile(draws[model] - draws[best], [0.025, 0.975])
-                    ratio = row["rmse"] / scores[best]["rmse"] if scores[best]["rmse"] else np.nan
-                    row |= {"best_baseline": best, "ratio": ratio, "difference": row["rmse"] - scores[best]["rmse"]}
-                    row |= {"difference_low": low, "difference_high": high}
+                    row |= {"best_baseline": best, "ratio": row["rmse"] / (scores[best]["rmse"] or np.nan)}
+                for column, other in (("difference", best), ("over_ehrbert", "ehrbert")):
+                    if other in scores:
+                        ends = np.quantile(draws[model] - draws[other], [0.025, 0.975])
+                        row |= named(column, np.append(row["rmse"] - scores[other]["rmse"], ends))
                 rows.append(row)
         spread = self.folds.groupby(["model", "target"])[["rmse", "mae", "r2", "minmax_rmse"]].std().add_suffix("_sd")
         return _in_order(rows).join(spread, on=["model", "target"])
@@ -110,7 +181,7 @@ class Experiment:
         if not (columns := [column for column in columns if NO_TRANSFORMER in self.models_of(column)]):
             return None
         errors = [(self.forecasts[name].mean - self.labels)[:, columns] for name in ("ehrbert", NO_TRANSFORMER)]
-        return mean_gain(*errors)
+        return mean_gain(errors[0], errors[1], self.person)
 
     @cached_property
     def adults(self) -> np.ndarray:
@@ -151,6 +222,15 @@ class Experiment:
         return pd.DataFrame(rows, columns=None if rows else ["model", "target", "threshold", "people"])
 
 
+def paired_labels(labels: np.ndarray, forecasts: dict[str, Forecasts]) -> np.ndarray:
+    """A label counts only where every model that has the target forecast it, so that scores pair."""
+    unpaired = np.zeros(labels.shape, bool)
+    for found in forecasts.values():
+        missing = np.isnan(found.mean)
+        unpaired |= missing & ~missing.all(axis=0)
+    return np.where(unpaired, np.nan, labels)
+
+
 def _in_order(rows: list[dict[str, Any]]) -> pd.DataFrame:
-    table = pd.DataFrame(rows, columns=None if rows else [*LEADING_COLUMNS, "minmax_rmse"])
+    table = pd.DataFrame(rows, columns=None if rows else [*LEADING_COLUMNS, "minmax_rmse", "people"])
     return table[[*LEADING_COLUMNS, *(column for column in table if column not in LEADING_COLUMNS)]]

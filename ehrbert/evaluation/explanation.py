@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from ehrbert.cohort.labels import Labels
 from ehrbert.errors import EHRBertError
@@ -17,6 +18,8 @@ from ehrbert.forecast.calibration import Calibration
 from ehrbert.forecast.table import Forecaster
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.prepared import Prepared
+from ehrbert.readers.index import IndexFile
+from ehrbert.readers.index_times import IndexTimes
 from ehrbert.timeline.records import Records
 from ehrbert.timeline.windows import YEAR
 
@@ -40,9 +43,18 @@ class Explanation:
     unknown_events: int
 
 
-def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Explanation:
+def explain_person(
+    forecaster: Forecaster, data: Prepared, person_id: str, index: IndexFile | None = None
+) -> Explanation:
     model, processor, years, dated = forecaster.model, forecaster.processor, forecaster.ahead, data.dated
-    person, records = _find(data, person_id, processor.readings)
+    person, events = _find(data, person_id)
+    records = Records.from_events(events, processor.readings)
+    if index is not None:
+        times = IndexTimes.of(index, records, [events])
+        if not len(rows := np.flatnonzero((times.person == 0) & ~np.isnan(times.time))):
+            raise EHRBertError(f"{index.name}: --person: has no row of this person that can be placed in their record")
+        records, window = times[rows[[times.time[rows].argmax()]]].copies(records, years)
+        forecaster = replace(forecaster, as_of=window.cutoff)
     asked, counts = forecaster(records, person)
     if asked["forecast"].isna().all():
         raise EHRBertError(f"{data.name}: this person has no forecast: {asked['note'].iloc[0]}")
@@ -93,14 +105,14 @@ def explain_person(forecaster: Forecaster, data: Prepared, person_id: str) -> Ex
     )
 
 
-def _find(data: Prepared, person_id: str, readings: str) -> tuple[pd.DataFrame, Records]:
+def _find(data: Prepared, person_id: str) -> tuple[pd.DataFrame, pa.Table]:
     person = data.people[data.people["person_id"] == person_id]
     if person.empty:
         raise EHRBertError(f"{data.name}: --person: nobody has this id; write it as it stands in the source")
     for number, shard in enumerate(data.shards(columns=["subject_id"])):
         if (own := shard["subject_id"].to_numpy() == person["subject_id"].item()).any():
-            return person, Records.from_events(data.shard(number, coded=True).filter(own), readings)
-    return person, Records.from_events(SCHEMA.empty_table())
+            return person, data.shard(number, coded=True).filter(own)
+    return person, SCHEMA.empty_table()
 
 
 def _horizons(calibration: Calibration) -> set[float]:

@@ -2,7 +2,10 @@
 
 import numpy as np
 
+from ehrbert.timeline.arrays import run_starts
+
 BOOTSTRAP_DRAWS = 2000
+Z = 1.96
 
 
 def regression_scores(forecast: np.ndarray, label: np.ndarray, span: float | None = None) -> dict[str, float]:
@@ -23,9 +26,28 @@ def regression_scores(forecast: np.ndarray, label: np.ndarray, span: float | Non
     }
 
 
-def bootstrap_rmse(errors: np.ndarray, seed: int = 0) -> np.ndarray:
-    """[draws, models] from errors [people, models]. Every model meets the same resampled people, so they pair."""
-    return np.sqrt(_resampled_sums(errors**2, seed) / len(errors))
+def by_person(values: np.ndarray, person: np.ndarray | None) -> np.ndarray:
+    """The sums of each person's rows, which lie together. Without `person`, each row is another's."""
+    return values if person is None else np.add.reduceat(values, np.flatnonzero(run_starts(person)), dtype=float)
+
+
+def mean_with_interval(sums: np.ndarray, counts: np.ndarray, person: np.ndarray) -> np.ndarray:
+    """The total of `sums` over that of `counts`, and its 95% interval. A person's rows go together."""
+    sums, counts = by_person(sums, person), by_person(counts, person)
+    mean = sums.sum() / counts.sum()
+    error = (sums - mean * counts).std(ddof=1) * np.sqrt(len(sums)) / counts.sum()
+    return mean + np.array([0, -Z, Z]) * error
+
+
+def named(score: str, values: np.ndarray) -> dict[str, float]:
+    """A score and the ends of its interval, as columns."""
+    return dict(zip((score, f"{score}_low", f"{score}_high"), values.tolist(), strict=True))
+
+
+def bootstrap_rmse(errors: np.ndarray, seed: int = 0, person: np.ndarray | None = None) -> np.ndarray:
+    """[draws, models] from errors [rows, models]. Every model meets the same resampled people, so they pair."""
+    sums = _resampled_sums(by_person(np.column_stack([errors**2, np.ones(len(errors))]), person), seed)
+    return np.sqrt(sums[:, :-1] / sums[:, -1:])
 
 
 def _resampled_sums(table: np.ndarray, seed: int) -> np.ndarray:
@@ -35,9 +57,9 @@ def _resampled_sums(table: np.ndarray, seed: int) -> np.ndarray:
     return np.array([count @ table for count in counts])
 
 
-def mean_gain(errors: np.ndarray, others: np.ndarray) -> tuple[float, float, float]:
-    """1 less the mean ratio of two models' RMSE, and its paired 95% interval. Both errors are [people, targets]."""
-    squares = np.nan_to_num(np.hstack([errors, others]) ** 2)
+def mean_gain(errors: np.ndarray, others: np.ndarray, person: np.ndarray | None = None) -> tuple[float, float, float]:
+    """1 less the mean ratio of two models' RMSE, and its paired 95% interval. Both errors are [rows, targets]."""
+    squares = by_person(np.nan_to_num(np.hstack([errors, others]) ** 2), person)
     own, other = np.split(np.vstack([squares.sum(axis=0), _resampled_sums(squares, 0)]), 2, axis=1)
     gains = 1 - np.sqrt(np.divide(own, other, out=np.ones_like(own), where=other > 0)).mean(axis=1)
     low, high = np.quantile(gains[1:], [0.025, 0.975])

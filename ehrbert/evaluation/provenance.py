@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ehrbert.cohort.design import is_named
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.events.targets import EVERY_MEASUREMENT
 from ehrbert.prepared import Prepared
@@ -18,6 +19,10 @@ from ehrbert.simulation.catalogue import LOCAL_VOCABULARY
 from ehrbert.version import VERSION
 
 LIBRARIES = ("torch", "transformers", "accelerate", "numpy", "pandas", "scikit-learn", "duckdb")
+TABLES = {
+    "cohort": "INDEX_FILE",
+    "add": "FORECASTS_FILE",
+}  # the options that take a DataFrame too, and what it reads as
 PAIR_FLAGS = {"columns": "--column", "units": "--unit"}
 
 
@@ -47,6 +52,13 @@ def command_line(experiment: Experiment) -> str:
             words.append(flag)
         elif name == "init":
             words += [flag, model_name(value)]
+        elif name in TABLES and not is_named(value):
+            files = value if isinstance(value, list) else [value]
+            words += [
+                word
+                for one in files
+                for word in (flag, base_name(one) if isinstance(one, str | os.PathLike) else TABLES[name])
+            ]
         elif name in ("targets", "vocabulary") or isinstance(value, os.PathLike):
             words += [flag, base_name(value) if isinstance(value, str | os.PathLike) else "CATALOGUE.toml"]
         elif name == "missing":

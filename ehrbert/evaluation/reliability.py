@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import linregress
 
-from ehrbert.evaluation.disclosure import SMALLEST, Ledger, round_count, share_floor, true_share
+from ehrbert.evaluation.disclosure import MIN_CELL, Disclosure, Ledger
 from ehrbert.evaluation.experiment import Experiment
-from ehrbert.evaluation.subgroups import Z
+from ehrbert.evaluation.metrics import mean_with_interval
 from ehrbert.forecast.forecasts import thresholds_of
 
 MOST_GROUPS = 10
@@ -16,37 +15,47 @@ MOST_GROUPS = 10
 
 def calibration_scores(experiment: Experiment, model: str, target: int) -> dict[str, Any]:
     """Bias and the slope of the label on the forecast, each with half its 95% interval; and coverage."""
-    forecast, label = _pairs(experiment, model, target)
-    error, scores = forecast - label, experiment.scores(model, target)
-    row = {"bias": error.mean(), "bias_margin": Z * error.std(ddof=1) / np.sqrt(len(error))}
-    row |= dict.fromkeys(("slope", "slope_margin", "coverage", "coverage_floor"), np.nan)
+    (forecast, label, person), rules = _pairs(experiment, model, target), experiment.disclosure
+    row = dict.fromkeys(("slope", "slope_margin", "coverage", "coverage_floor"), np.nan)
+    row["bias"], row["bias_margin"] = _with_margin(forecast - label, np.ones(len(label)), person)
     if model != "mean" and np.ptp(forecast):  # the mean differs only between folds
-        line = linregress(forecast, label)
-        row |= {"slope": line.slope, "slope_margin": Z * line.stderr}
-    if not np.isnan(scores["coverage"]):
-        hits = round(scores["coverage"] * len(label))
-        row |= {"coverage": true_share(hits, len(label)), "coverage_floor": share_floor(hits, len(label))}
+        centred = forecast - forecast.mean()
+        row["slope"], row["slope_margin"] = _with_margin(centred * (label - label.mean()), centred**2, person)
+    if not np.isnan(coverage := experiment.scores(model, target)["coverage"]):
+        hits = round(coverage * len(label))
+        row |= {"coverage": rules.true_share(hits, len(label)), "coverage_floor": rules.share_floor(hits, len(label))}
     return row
+
+
+def _with_margin(sums: np.ndarray, counts: np.ndarray, person: np.ndarray) -> tuple[float, float]:
+    mean, _, high = mean_with_interval(sums, counts, person)
+    return mean, high - mean
 
 
 def calibration_points(experiment: Experiment, models: list[str], targets: list[int]) -> pd.DataFrame:
     """The mean forecast and mean label of groups of people with like forecasts."""
-    rows = []
+    rows, rules = [], Disclosure(max(experiment.disclosure.step, MIN_CELL))  # smaller groups would only be noise
     for target in targets:
         for model in (model for model in models if model in experiment.models_of(target)):
-            forecast, label = _pairs(experiment, model, target)
-            groups = np.clip(round_count(len(label)) // SMALLEST - 1, 1, MOST_GROUPS)  # no hint of the exact count
-            for group in np.array_split(np.argsort(forecast, kind="stable"), groups):
-                margin = Z * label[group].std(ddof=1) / np.sqrt(len(group))
-                name = experiment.study.cohort.target_names[target]
-                rows.append((model, name, forecast[group].mean(), label[group].mean(), margin))
+            (forecast, label, person), name = (
+                _pairs(experiment, model, target),
+                experiment.study.cohort.target_names[target],
+            )
+            groups = np.clip(
+                rules.count(len(np.unique(person))) // rules.step - 1, 1, MOST_GROUPS
+            )  # no hint of the exact count
+            for group in map(np.sort, np.array_split(np.argsort(forecast, kind="stable"), groups)):
+                if experiment.disclosure.are_enough(person[group]):
+                    observed = _with_margin(label[group], np.ones(len(group)), person[group])
+                    rows.append((model, name, forecast[group].mean(), *observed))
     return pd.DataFrame(rows, columns=["model", "target", "forecast", "observed", "margin"])
 
 
-def _pairs(experiment: Experiment, model: str, target: int) -> tuple[np.ndarray, np.ndarray]:
+def _pairs(experiment: Experiment, model: str, target: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The forecasts that have a label, those labels, and whose they are."""
     forecast, label = experiment.forecasts[model].mean[:, target], experiment.labels[:, target]
     observed = ~np.isnan(label)
-    return forecast[observed].astype(float), label[observed]
+    return forecast[observed].astype(float), label[observed], experiment.person[observed]
 
 
 def threshold_tables(experiment: Experiment, model: str, targets: list[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
@@ -57,25 +66,30 @@ def threshold_tables(experiment: Experiment, model: str, targets: list[int]) -> 
     """
     probabilities = experiment.forecasts[model].probabilities or {}
     scores = experiment.thresholds.set_index(["model", "target", "threshold", "people"]).to_dict("index")
-    rows, points = [], []
+    rows, points, rules = [], [], experiment.disclosure
     for target in targets:
         entry = experiment.study.cohort.targets[target]
         observed = ~np.isnan(experiment.labels[:, target]) & experiment.adults
         label, candidates = experiment.labels[observed, target], thresholds_of(entry)
         groups = {"everyone": np.ones(len(label), bool), "normal today": experiment.normal_today(target)[observed]}
         for people, chosen in groups.items():
-            ledger = Ledger(len(label))
+            ledger, person = Ledger(len(label), rules), experiment.person[observed]
             for threshold in list(candidates):
                 found, beyond = scores.get((model, entry["name"], threshold.column, people)), threshold.is_beyond(label)
-                if found is None or np.isnan(share := ledger.share(beyond, chosen)):
+                if (
+                    found is None
+                    or not rules.are_enough(person[chosen])
+                    or np.isnan(share := ledger.share(beyond, chosen))
+                ):
                     candidates.remove(threshold)
                     continue
                 key = {"target": entry["name"], "high": threshold.high, "value": threshold.value}
-                row = key | {"people": people, "n": round_count(found["n"]), "observed": share}
+                row = key | {"people": people, "n": rules.count(len(np.unique(person[chosen]))), "observed": share}
                 rows.append(row | {name: round(found[name], 2) for name in ("expected", "auroc", "brier")})
                 if people == "everyone":
                     points += [
-                        key | point for point in _curve(probabilities[threshold.column][observed, target], beyond)
+                        key | point
+                        for point in _curve(probabilities[threshold.column][observed, target], beyond, person, rules)
                     ]
     keys = ["target", "high", "value"]
     return (
@@ -84,15 +98,17 @@ def threshold_tables(experiment: Experiment, model: str, targets: list[int]) -> 
     )
 
 
-def _curve(probability: np.ndarray, beyond: np.ndarray) -> list[dict[str, float]]:
+def _curve(
+    probability: np.ndarray, beyond: np.ndarray, person: np.ndarray, rules: Disclosure
+) -> list[dict[str, float]]:
     """Twentieths by probability, joined until each group, and what is left, has enough people on both sides."""
     order = np.argsort(probability, kind="stable")
-    probability, beyond = probability[order], beyond[order]
-    points, start = [], 0
+    probability, beyond, person = probability[order], beyond[order], person[order]
+    points, start, rules = [], 0, Disclosure(rules.fewest)
     for stop in np.linspace(0, len(beyond), 2 * MOST_GROUPS + 1).astype(int)[1:]:
-        share = true_share(beyond[start:stop].sum(), stop - start)
-        rest = 0 if stop == len(beyond) else true_share(beyond[stop:].sum(), len(beyond) - stop)
-        if not np.isnan(share + rest):
+        share = rules.true_share(beyond[start:stop].sum(), stop - start)
+        rest = 0 if stop == len(beyond) else rules.true_share(beyond[stop:].sum(), len(beyond) - stop)
+        if not np.isnan(share + rest) and rules.are_enough(person[start:stop]):
             points.append({"expected": round(probability[start:stop].mean(), 2), "observed": share})
             start = stop
     return points

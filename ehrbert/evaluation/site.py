@@ -61,7 +61,7 @@ def recalibrate(
     encoded = processor.encode(cohort.records, windows)
     logits = run_model(model, encoded, np.arange(len(rows)))
     labels = processor.scale(cohort.labels[rows][:, [cohort.target_names.index(n) for n in processor.target_names]])
-    enough = np.flatnonzero((~np.isnan(labels)).sum(axis=0) >= MIN_LABELS)
+    enough = np.flatnonzero(pd.DataFrame(labels).groupby(windows.person).last().count() >= MIN_LABELS)
     if not len(enough):
         return {}
     for target in enough:

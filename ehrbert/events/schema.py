@@ -38,6 +38,12 @@ CODES = pa.schema(
     {"code": pa.string(), "description": pa.string(), "parent_codes": pa.list_(pa.string()), "concept_id": pa.int64()}
 )
 HIERARCHY = pa.schema({"code": pa.string(), "concept_id": pa.int64(), "parent": pa.string(), "kind": pa.string()})
+# Periods of observation, in days since 1970. `died` marks one that ends in a death. They are not events.
+FOLLOWUP = pa.schema({"subject_id": pa.int64(), "start": pa.int64(), "end": pa.int64(), "died": pa.bool_()})
+
+
+def no_followup() -> pd.DataFrame:
+    return FOLLOWUP.empty_table().to_pandas()
 
 
 def no_hierarchy() -> pd.DataFrame:

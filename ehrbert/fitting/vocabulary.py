@@ -159,7 +159,8 @@ def age_range(records: Records, windows: Windows) -> list[float]:
 def fit_targets(study: Study, train: np.ndarray, scaling: str) -> list[dict[str, Any]]:
     """The targets that have enough labels, with their scales."""
     cohort, targets = study.cohort, []
-    labels = cohort.labels[train[cohort.windows.person]]
+    rows = train[cohort.windows.person]
+    labels = pd.DataFrame(cohort.labels[rows]).groupby(cohort.windows.person[rows]).last().to_numpy()  # one a person
     for entry, column in zip(cohort.targets, labels.T, strict=True):
         values = column[~np.isnan(column)]
         if len(values) < MIN_LABELS or np.ptp(values) == 0:
@@ -176,7 +177,7 @@ def fit_targets(study: Study, train: np.ndarray, scaling: str) -> list[dict[str,
         most = int((~np.isnan(labels)).sum(axis=0).max(initial=0))
         raise EHRBertError(
             f"{study.data.name}: too small to train on: a target needs differing labels from {MIN_LABELS} training "
-            f"people, and the best has {most} (the cohort holds {len(cohort.windows):,} people)"
+            f"people, and the best has {most} (the cohort holds {cohort.size:,} people)"
         )
     return targets
 

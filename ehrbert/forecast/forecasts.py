@@ -20,6 +20,11 @@ class Forecasts:
     upper: np.ndarray | None = None
     probabilities: dict[str, np.ndarray] | None = None  # by column name, NaN for targets without that threshold
 
+    def __getitem__(self, rows: Any) -> "Forecasts":
+        lower, upper = (None if end is None else end[rows] for end in (self.lower, self.upper))
+        chances = self.probabilities and {column: values[rows] for column, values in self.probabilities.items()}
+        return Forecasts(self.mean[rows], lower, upper, chances)
+
 
 @dataclass(frozen=True)
 class Threshold:

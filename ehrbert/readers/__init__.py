@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -20,7 +20,7 @@ from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import JSON_FILE, TABLE_FILE, FrameTable, Table, visible_files
 from ehrbert.readers.options import Options
 
-__all__ = ["Source", "local_path", "read"]
+__all__ = ["Source", "is_database", "local_path", "read"]
 
 log = logging.getLogger("ehrbert")
 
@@ -30,21 +30,21 @@ DATABASE_SUFFIXES = (".duckdb", ".ddb", ".sqlite", ".sqlite3", ".db")
 _URL = re.compile(r"[A-Za-z][\w+:]+://")
 
 
-def read(source: Source, *, workdir: Path | None = None, **options: Any) -> Prepared:
+def read(
+    source: Source, workdir: Path | None = None, people: Collection[str] | None = None, **options: Any
+) -> Prepared:
     """Recognise, read and clean a source. A folder that `prepare` wrote is only opened.
 
     With `workdir`, an existing folder that the caller deletes, memory stays bounded. Without it nothing is written.
-    `ehrbert.readers.options.Options` lists the options.
+    A database may leave out all but the ids in `people`. `ehrbert.readers.options.Options` lists the options.
     """
     given = Options.checked(options)
-    if isinstance(source, str | os.PathLike) and not _URL.match(str(source)):
-        source = Path(source).expanduser()
-        if source.is_dir() and is_prepared(source):
-            source = Prepared.open(source)
+    if (path := local_path(source)) is not None:
+        source = Prepared.open(path) if path.is_dir() and is_prepared(path) else path
     if isinstance(source, Prepared):
         return _reuse(source, given, workdir)
     given = dataclasses.replace(given, targets=given.catalogue())
-    name, extract = _extract(source, given, workdir)
+    name, extract = _extract(source, given, workdir, people)
     if given.columns and not extract.format.endswith("table"):
         raise EHRBertError(f"{name}: --column is for plain tables, and this is read as {extract.format}")
     if given.vocabulary and extract.format != "omop":
@@ -60,12 +60,19 @@ def read(source: Source, *, workdir: Path | None = None, **options: Any) -> Prep
             extract.close()
 
 
-def _extract(source: Any, options: Options, workdir: Path | None) -> tuple[str, Extract]:
-    is_database_file = isinstance(source, Path) and source.suffix.lower() in DATABASE_SUFFIXES and not source.is_dir()
-    if is_database_file or isinstance(source, str) or type(source).__name__ == "SparkSession":
+def is_database(source: Any) -> bool:
+    if (path := local_path(source)) is not None:
+        return path.suffix.lower() in DATABASE_SUFFIXES and not path.is_dir()
+    return isinstance(source, str) or type(source).__name__ == "SparkSession"
+
+
+def _extract(
+    source: Any, options: Options, workdir: Path | None, people: Collection[str] | None
+) -> tuple[str, Extract]:
+    if is_database(source):
         from ehrbert.readers.database import from_database  # Ibis is slow to import
 
-        return from_database(source, options, workdir)
+        return from_database(source, options, workdir, people)
     if options.schema:
         raise EHRBertError("--schema is for a database, and this source is not one")
     if isinstance(source, pd.DataFrame):
@@ -125,8 +132,9 @@ def _reuse(prepared: Prepared, options: Options, workdir: Path | None) -> Prepar
         return prepared
     log.info("Cleaning %s again, since it was prepared for other targets or missing values", prepared.name)
     again = assemble(meds.from_prepared(prepared, options), prepared.name, options.catalogue(), options.units, workdir)
-    return dataclasses.replace(again, people=prepared.people, dated=prepared.dated)
+    return dataclasses.replace(again, people=prepared.people, dated=prepared.dated, followup=prepared.followup)
 
 
-def local_path(source: Source) -> Path | None:
-    return Path(source).expanduser() if isinstance(source, str | os.PathLike) and "://" not in str(source) else None
+def local_path(source: Any) -> Path | None:
+    is_path = isinstance(source, os.PathLike) or (isinstance(source, str) and not _URL.match(source))
+    return Path(source).expanduser() if is_path else None

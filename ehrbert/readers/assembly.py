@@ -16,7 +16,7 @@ from ehrbert.cohort.splits import assign_splits
 from ehrbert.errors import EHRBertError
 from ehrbert.events.cleaning import ROW, clean
 from ehrbert.events.plan import Plan
-from ehrbert.events.schema import CODES, SCHEMA
+from ehrbert.events.schema import CODES, SCHEMA, no_followup
 from ehrbert.events.source_checks import check_counts
 from ehrbert.events.tables import people_frame
 from ehrbert.events.tally import outcomes
@@ -53,6 +53,7 @@ def assemble(
     people["split"] = assign_splits(people.person_id)
     if len(extract.splits):
         people["split"] = people.subject_id.map(extract.splits).fillna(people.split).astype(people.split.dtype)
+    followup = pd.concat([no_followup(), *extract.followup], ignore_index=True).drop_duplicates(ignore_index=True)
     return Prepared(
         name=name,
         format=extract.format,
@@ -65,6 +66,7 @@ def assemble(
         notes=[*doubts, *note_facts(plan, counts, len(people)), *extract.notes],
         parts=[shard.events for shard in shards if shard.events is not None],
         load_hierarchy=extract.load_hierarchy,
+        followup=followup,
     )
 
 

@@ -26,7 +26,7 @@ def audit_tables(plan: Plan, counts: np.ndarray, extract: Extract) -> pd.DataFra
             is_bound = not outcome and term.is_bound and term.kind == "measurement"
             totals[term.table, f"{KEPT}: {BOUND}" if is_bound else names[outcome]] += int(counts[number, outcome])
     tables = list(dict.fromkeys([*extract.tables, *sorted(table for table, _ in totals)]))
-    totals.update({(table, KEPT): 0 for table in tables})
+    totals.update({(table, KEPT): extract.kept[table] for table in tables})
     order = sorted(totals, key=lambda key: (tables.index(key[0]), not key[1].startswith(KEPT), key[1]))
     return pd.DataFrame([(*key, totals[key]) for key in order], columns=["table", "outcome", "rows"])
 

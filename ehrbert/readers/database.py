@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import itertools
 import re
 import sqlite3
 from collections import Counter
@@ -36,6 +37,7 @@ ENGINES = {
     "sc": "spark",
 }
 MAX_LISTED = 10_000  # values in one IN (...)
+MAX_RESULT_ROWS = {"bigquery": 20_000_000}  # it refuses a result of over about 10 GB. The other engines stream theirs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,16 +160,34 @@ class DatabaseTable:
             # SQLite's declared types promise nothing, and not every decimal type fits Arrow's.
             as_text = self.address.engine == "sqlite" or self._column(name).type().is_decimal()
             picked[name] = self._column(name).cast("string") if as_text else self._column(name)
-        table = self.table.filter(self._has_value()) if self._needs_value(picked) else self.table
-        conditions, longest = [], max(self.allowed, key=lambda name: len(self.allowed[name]), default=None)
-        for name in self.allowed.keys() - {longest}:
-            conditions.append(self._among(name, list(self.allowed[name])))
-        if longest is None:
-            yield table.select(**picked)
+        for table in self._allowed_rows():
+            table = table.filter(self._has_value()) if self._needs_value(picked) else table
+            yield from (part.select(**picked) for part in self._in_parts(table))
+
+    def _allowed_rows(self) -> Iterator[Any]:
+        """The table under `allowed`, in as many pieces as the longest list of values needs."""
+        if not self.allowed:
+            yield self.table
             return
+        longest = max(self.allowed, key=lambda name: len(self.allowed[name]))
+        conditions = [self._among(name, list(values)) for name, values in self.allowed.items() if name != longest]
         values = list(self.allowed[longest])
         for start in range(0, len(values), MAX_LISTED):
-            yield table.filter(*conditions, self._among(longest, values[start : start + MAX_LISTED])).select(**picked)
+            yield self.table.filter(*conditions, self._among(longest, values[start : start + MAX_LISTED]))
+
+    def _in_parts(self, table: Any) -> list[Any]:
+        """People's rows, in results that the engine will give. The remainder of a person's id names their part."""
+        most = MAX_RESULT_ROWS.get(self.address.engine)
+        if most is None or "person_id" not in self.columns or (parts := -(-self.count(table) // most)) < 2:
+            return [table]
+        parts = next(odd for odd in itertools.count(parts) if odd % 2 and odd % 5)  # ids often go up in tens
+        remainder = self._column("person_id").try_cast("int64").fill_null(0).abs() % parts
+        return [table.filter(remainder == part) for part in range(parts)]
+
+    def count(self, table: Any) -> int:
+        """The rows of an expression over this table."""
+        (counted,) = self._fetch(table.aggregate(total=ibis._.count()))
+        return int(counted["total"][0].as_py())
 
     def _among(self, name: str, values: list[Any]) -> Any:
         column = self._column(name)
@@ -192,14 +212,11 @@ class DatabaseTable:
         sign = self._column("value_source_value").cast("string").fill_null("").substr(0, 1)
         return found | sign.isin(list(BOUND_SIGNS)).fill_null(False)
 
-    def without_value(self) -> Any:
-        return self.table.filter(~self._has_value()).aggregate(total=ibis._.count())
-
     def count_skipped(self, columns: Collection[str]) -> None:
         """Rows without a value are counted in the engine and stay there."""
         if self._needs_value(columns):
-            (counted,) = self._fetch(self.without_value())
-            self.skipped = Counter({"no numeric value": counted["total"][0].as_py()})
+            empty = sum(self.count(table.filter(~self._has_value())) for table in self._allowed_rows())
+            self.skipped = Counter({"no numeric value": empty})
 
     def batches(self, columns: Collection[str]) -> Iterator[Columns]:
         self.count_skipped(columns)
@@ -235,33 +252,54 @@ def _tables(connection: Any, address: Address, schema: str | None, wanted: Colle
     }
 
 
-def from_database(source: Any, options: Options, workdir: Path | None) -> tuple[str, Extract]:
-    """`source` is a file, a URL or a SparkSession."""
+def from_database(
+    source: Any, options: Options, workdir: Path | None, people: Collection[str] | None = None
+) -> tuple[str, Extract]:
+    """`source` is a file, a URL or a SparkSession. The queries may leave out all but the ids in `people`."""
     address = Address.parse(source)
     if options.format not in (None, "omop"):
         raise EHRBertError(f"{address.name}: only OMOP is read from a database")
     if address.engine != "spark":
         with address.explaining():
-            return address.name, omop.from_tables(
-                address.name, _omop_tables(connect(address), address, options), options
-            )
+            return address.name, _extract(connect(address), address, options, people)[0]
 
     with address.explaining(), ExitStack() as on_failure:
         given = spark.running_session(address.url) if address.url else source
         session = given or on_failure.enter_context(spark.new_session(address.url, workdir))
         connection = ibis.pyspark.from_connection(session)
-        tables = _omop_tables(connection, address, options)
-        extract, queries = omop.from_tables(address.name, tables, options), {}
+        (extract, tables), queries = _extract(connection, address, options, people), {}
         for name, columns in omop.columns_to_read(address.name, tables).items():
             tables[name].count_skipped(columns)
             extract.count_skipped(name, tables[name])
-            queries[name] = connection.compile(next(tables[name].expressions(columns)))
+            queries[name] = " UNION ALL ".join(map(connection.compile, tables[name].expressions(columns)))
         extract.stage = partial(
             spark.SparkStage, session, queries, options.habits(), partial(address.explaining, rows=True)
         )
         if not given:  # its scratch files go with `workdir`, so it cannot be kept for later
             extract.close = on_failure.pop_all().close
     return address.name, extract
+
+
+def _extract(
+    connection: Any, address: Address, options: Options, people: Collection[str] | None
+) -> tuple[Extract, dict[str, Any]]:
+    tables, notes = _omop_tables(connection, address, options), []
+    person = tables["person"]
+    # Each list of ids costs a pass over every table, which a cohort of most people would not repay.
+    if (
+        people
+        and "person_id" in person.columns
+        and (len(people) <= MAX_LISTED or 2 * len(people) < person.count(person.table))
+    ):
+        are_numbers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", one) for one in people)
+        wanted = {"person_id": [int(one) for one in people] if are_numbers else list(people)}
+        tables |= {name: table.where(wanted) for name, table in tables.items() if "person_id" in table.columns}
+        if not any(map(person.count, tables["person"].expressions(["person_id"]))):
+            raise EHRBertError(f"{address.name}: holds none of the people of the index file")
+        notes.append("Only the people of the index file were read.")
+    extract = omop.from_tables(address.name, tables, options)
+    extract.notes += notes
+    return extract, tables
 
 
 def _omop_tables(connection: Any, address: Address, options: Options) -> dict[str, Any]:

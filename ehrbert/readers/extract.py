@@ -44,6 +44,8 @@ class Extract:
     close: Callable[[], None] | None = None  # ends a connection, after which the hierarchy cannot be loaded
     splits: Mapping[int, str] = field(default_factory=dict)
     skipped: Counter[tuple[str, str]] = field(default_factory=Counter)  # rows never handed over, by table and reason
+    followup: Iterable[pd.DataFrame] = ()  # parts of a FOLLOWUP table, which are taken after the batches
+    kept: Counter[str] = field(default_factory=Counter)  # rows that went into it, by table
     tables: list[str] = field(default_factory=list)  # listed in the audit in this order, even if empty
     notes: list[str] = field(default_factory=list)
 

@@ -18,6 +18,7 @@ from ehrbert.readers.files import (
     reading,
     visible_files,
 )
+from ehrbert.readers.statistical import FORMATS, open_statistical
 from ehrbert.readers.text import TextTable
 from ehrbert.readers.workbook import open_workbook
 
@@ -52,6 +53,8 @@ def open_table(path: Path, is_header: IsHeader, *, unquoted_tabs: bool = False, 
             return ParquetTable(path)
         if path.suffix.lower() == ".xlsx":
             return open_workbook(path, is_header)
+        if path.suffix.lower() in FORMATS:
+            return open_statistical(path, encoding)
         return TextTable(path, is_header, unquoted_tabs, encoding)
 
 

@@ -23,6 +23,8 @@ SYNONYMS = {
     "birth_year": "birthyear yearofbirth yob",
     "death_date": "deathdate dateofdeath deathdatetime dod died deceased dead isdeceased isdead vitalstatus death",
     "death_age": "deathage ageatdeath",
+    "death_status": "deathstatus",  # 1 or 0, with the next
+    "death_days": "deathdays daystodeath timedth",
     "age": "age ageyears ageinyears ageatvisit visitage ageatevent ageatexam",
     "baseline_age": "baselineage ageatbaseline agebaseline indexage ageatindex ageatentry ageatenrollment age0",
     "days": "days day daysfrombaseline dayssincebaseline studyday timedays dayssinceindex",

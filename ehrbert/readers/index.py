@@ -1,39 +1,32 @@
 """Index files: whose record is cut where, and with what label. ATLAS cohort tables and MEDS label files are ones."""
 
-import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TypeAlias
+import logging
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING
 from ehrbert.errors import EHRBertError, InputError
-from ehrbert.events.ids import people_in
-from ehrbert.events.parsing import NULL, SECONDS_A_DAY, Columns, Notation, as_text, is_text, numbers, times
+from ehrbert.events.parsing import NULL, SECONDS_A_DAY, as_text, numbers, times
 from ehrbert.events.people import seconds_lived
-from ehrbert.events.spelling import BLANK, squeeze
+from ehrbert.events.spelling import squeeze
 from ehrbert.prepared import Prepared
+from ehrbert.readers.exports.meds import SPLITS
 from ehrbert.readers.extract import naming_file
-from ehrbert.readers.files import TABLE_FILE, FrameTable, Table, as_columns, visible_files
-from ehrbert.readers.folders import open_shards
 from ehrbert.readers.options import Options
+from ehrbert.readers.person_table import PERSON_ID, PersonTable, TableSource, is_blank
 
-IndexSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+log = logging.getLogger("ehrbert")
 
 # For each role, the headers that stand for it, best first, without case, spaces or punctuation.
 ROLES = {
-    "person_id": ("personid", "subjectid", "patientid"),
+    "person_id": PERSON_ID,
     "index_date": ("indexdate", "predictiontime", "cohortstartdate"),
     "index_age": ("indexage",),
     "split": ("split",),
     "label": ("label", "labels", "booleanvalue", "integervalue", "floatvalue", "categoricalvalue"),
 }
-SPLITS = {TRAIN: ("train", "training"), TUNING: ("tuning", "validation", "valid", "val"), HELD_OUT: ("heldout", "test")}
 MOST_CLASSES = 20  # whole numbers from 0 up to under this are classes, unless the caller says otherwise
 LABEL_KINDS = ("classes", "number")
 
@@ -44,18 +37,19 @@ class IndexFile:
 
     Args:
         name: The file's, for messages.
-        subject_id: As in the event table.
+        subject_id, person_id: As in the event table, and as written.
         time: Seconds since 1970; or since birth, in a file of ages.
         is_age: Whether it is one of ages.
         is_moment: Marks the times that are exact. Any other stands for the end of its day.
         split: "" where the file gives none.
-        label: A number, or a place in `classes`; NaN where missing. None for a file without labels.
+        label: A number, or a place in `classes`; NaN where missing. None where no labels were read.
         classes: The names of the classes; None for numbers.
         groups: The file's other columns.
     """
 
     name: str
     subject_id: np.ndarray
+    person_id: pa.Array
     time: np.ndarray
     is_age: bool
     is_moment: np.ndarray
@@ -64,102 +58,72 @@ class IndexFile:
     classes: list[str] | None
     groups: dict[str, pa.Array]
 
+    @property
+    def has_split(self) -> bool:
+        return bool(self.split[0])
 
-def read_index(source: IndexSource, data: Prepared, options: Options, label_kind: str | None = None) -> IndexFile:
-    """`data` are the events that it indexes. `label_kind` settles whether labels are classes or a number."""
-    if label_kind not in (None, *LABEL_KINDS):
-        raise EHRBertError(f"label_kind must be {' or '.join(LABEL_KINDS)}, not {label_kind!r}")
-    table, notation, dated = _open(source, options), options.habits(), data.dated
-    columns, lines = _filled_rows(table)
-    by_key = {squeeze(name): name for name in reversed(table.columns)}
-    found = {role: [by_key[key] for key in keys if key in by_key] for role, keys in ROLES.items()}
-    if not found["person_id"] or not (found["index_date"] or found["index_age"]):
+
+def open_index(source: TableSource, options: Options) -> PersonTable:
+    """All that can be read and checked before the source is."""
+    table = PersonTable.open(source, "index", options)
+    if not table.headers(PERSON_ID) or not table.headers(ROLES["index_date"] + ROLES["index_age"]):
         raise EHRBertError(f"{table.name}: an index file needs the columns person_id, and index_date or index_age")
-    if not dated and not found["index_age"]:
-        raise EHRBertError(f"{table.name}: the records give ages and no dates, so this file needs a column index_age")
-    if not len(lines):
+    if not len(table.lines):
         raise EHRBertError(f"{table.name}: has no rows")
+    return table
 
-    def refuse(rows: np.ndarray, cause: str) -> None:
-        if rows.any():
-            raise EHRBertError(f"{table.name}: row {lines[rows.argmax()]} below the header {cause}")
 
-    with naming_file(table.name):
-        subject = _subjects(columns[found["person_id"][0]], found["person_id"][0], data)
-        is_age = not (dated and found["index_date"])
-        header = found["index_age" if is_age else "index_date"][0]
-        time = seconds_lived(columns, header, notation)[0] if is_age else times(columns[header], header, notation)
-        refuse(subject == NULL, "has no id")
-        refuse(time == NULL, f"has no {'age' if is_age else 'date'} in the column {header}")
-        label, classes = _labels(columns, found["label"], label_kind, notation, refuse)
+def read_index(table: PersonTable, data: Prepared) -> IndexFile:
+    """`data` are the events that it indexes. Its labels are left to `with_labels`."""
+    columns, found = table.columns, {role: table.headers(keys) for role, keys in ROLES.items()}
+    if not data.dated and not found["index_age"]:
+        raise EHRBertError(f"{table.name}: the records give ages and no dates, so this file needs a column index_age")
+    subject, is_age = table.subjects(data), not (data.dated and found["index_date"])
+    header = found["index_age" if is_age else "index_date"][0]
+    time = read_times(table, header, is_age=is_age)
     is_moment = (not is_age) & ((squeeze(header) == "predictiontime") | (time % SECONDS_A_DAY != 0))
-    has_split = found["split"] and not _is_blank(columns[found["split"][0]]).all()
-    split = _splits(columns[found["split"][0]], subject, refuse) if has_split else np.full(len(lines), "", object)
+    has_split = found["split"] and not is_blank(columns[found["split"][0]]).all()
+    split = _splits(table, found["split"][0], subject) if has_split else np.full(len(subject), "", object)
     used = {name for names in found.values() for name in names}
     groups = {name: column for name, column in columns.items() if name not in used}
-    return IndexFile(table.name, subject, time, is_age, is_moment, split, label, classes, groups)
+    if lacking := len(np.setdiff1d(subject, data.people["subject_id"])):
+        if lacking == len(np.unique(subject)):
+            raise EHRBertError(f"{table.name}: none of its ids is in {data.name}; write them as they stand there")
+        log.warning("%s: ids that the source lacks: %s", table.name, f"{lacking:,}")
+    return IndexFile(
+        table.name, subject, as_text(columns[found["person_id"][0]]), time, is_age, is_moment, split, None, None, groups
+    )
 
 
-def _open(source: IndexSource, options: Options) -> Table:
-    def is_header(names: list[str]) -> bool:
-        return any(squeeze(name) in ROLES["person_id"] for name in names)
-
-    if isinstance(source, pd.DataFrame):
-        return FrameTable("the index table", source)
-    path = Path(source).expanduser()
-    files = [file for file in visible_files(path) if TABLE_FILE.search(file.name)] if path.is_dir() else [path]
-    if not files or not path.exists():
-        raise EHRBertError(f"{path}: no such index file")
-    return open_shards(files, is_header, encoding=options.encoding)
+def with_labels(index: IndexFile, table: PersonTable, kind: str | None) -> IndexFile:
+    """`index`, with any labels of the `table` that it was read from. `kind` settles whether they are classes."""
+    if kind not in (None, *LABEL_KINDS):
+        raise EHRBertError(f"label_kind must be {' or '.join(LABEL_KINDS)}, not {kind!r}")
+    with naming_file(table.name):
+        label, classes = _labels(table, table.headers(ROLES["label"]), kind)
+    return replace(index, label=label, classes=classes)
 
 
-def _filled_rows(table: Table) -> tuple[Columns, np.ndarray]:
-    """The rows that are not empty, and the number of each."""
-    names = list(filter(None, table.columns))
-    if not (batches := [pa.table(dict(batch)) for batch in table.batches(names)]):
-        return Columns(), np.empty(0, int)
-    try:
-        whole = as_columns(pa.concat_tables(batches, promote_options="permissive"))
-    except pa.ArrowException:
-        raise EHRBertError(
-            f"{table.name}: a column holds one kind of value in one part, and another elsewhere"
-        ) from None
-    rows = np.flatnonzero(np.logical_or.reduce([~_is_blank(column) for column in whole.values()]))
-    return Columns({name: column.take(rows) for name, column in whole.items()}), rows + 1
+def read_times(table: PersonTable, header: str, *, is_age: bool) -> np.ndarray:
+    """A column of dates as seconds since 1970, or one of ages as seconds since birth. None may be missing."""
+    with naming_file(table.name):
+        columns, notation = table.columns, table.notation
+        time = seconds_lived(columns, header, notation)[0] if is_age else times(columns[header], header, notation)
+    table.refuse(time == NULL, f"has no {'age' if is_age else 'date'} in the column {header}")
+    return time
 
 
-def _is_blank(column: pa.Array) -> np.ndarray:
-    blank = column.is_null(nan_is_null=True)
-    if is_text(column):
-        blank = pc.or_kleene(blank, pc.is_in(pc.utf8_lower(as_text(column)), pa.array(sorted(BLANK - {"none"}))))
-    return blank.to_numpy(zero_copy_only=False)
-
-
-def _subjects(column: pa.Array, name: str, data: Prepared) -> np.ndarray:
-    """An id such as 101.0, as a column of floats is saved, is 101 unless the source spells it so too."""
-    subject = people_in(column, name)[0]
-    if not is_text(column):
-        return subject
-    whole = people_in(pc.replace_substring_regex(as_text(column), r"^([0-9]+)\.0+$", r"\1"), name)[0]
-    return np.where(np.isin(subject, data.people["subject_id"]), subject, whole)
-
-
-def _splits(column: pa.Array, subject: np.ndarray, refuse: Callable[[np.ndarray, str], None]) -> np.ndarray:
-    spellings = {spelling: name for name, known in SPLITS.items() for spelling in known}
-    split = as_text(column).fill_null("").to_pandas().map(lambda cell: spellings.get(squeeze(cell), ""))
-    refuse((split == "").to_numpy(), f"has a split that is none of {', '.join(SPLITS)}")
-    refuse((split != split.groupby(subject).transform("first")).to_numpy(), "puts a person in a second split")
+def _splits(table: PersonTable, header: str, subject: np.ndarray) -> np.ndarray:
+    cells = as_text(table.columns[header]).fill_null("").to_pandas()
+    split = cells.map({cell: SPLITS.get(squeeze(cell), "") for cell in cells.unique()})
+    table.refuse((split == "").to_numpy(), f"has a split that is none of {TRAIN}, {TUNING}, {HELD_OUT}")
+    table.refuse((split != split.groupby(subject).transform("first")).to_numpy(), "puts a person in a second split")
     return split.to_numpy(object)
 
 
-def _labels(
-    columns: Columns,
-    headers: list[str],
-    kind: str | None,
-    notation: Notation,
-    refuse: Callable[[np.ndarray, str], None],
-) -> tuple[np.ndarray | None, list[str] | None]:
-    filled = [header for header in headers if not _is_blank(columns[header]).all()]  # MEDS has a column for each type
+def _labels(table: PersonTable, headers: list[str], kind: str | None) -> tuple[np.ndarray | None, list[str] | None]:
+    columns = table.columns
+    filled = [header for header in headers if not is_blank(columns[header]).all()]  # MEDS has a column for each type
     if len(filled) > 1:
         raise InputError(f"has labels in both {filled[0]} and {filled[1]}; keep one")
     if not filled:
@@ -168,13 +132,15 @@ def _labels(
         return None, None
     header, column = filled[0], columns[filled[0]]
     kind = kind or {"floatvalue": "number", "categoricalvalue": "classes"}.get(squeeze(header))
-    found, known = numbers(column, header, notation), ~_is_blank(column)
+    found, known = numbers(column, header, table.notation), ~is_blank(column)
     values, text = found.value, as_text(column).to_pandas().where(known)
     answers = text.str.lower().map({"yes": 1, "y": 1, "true": 1, "no": 0, "n": 0, "false": 0}).to_numpy(float)
     values = np.where(np.isnan(answers), values, answers)
     is_text_label = known & ~np.isfinite(values)
     if kind == "number" or (kind is None and (np.isfinite(found.value).any() or {0, 1} <= set(answers))):
-        refuse(is_text_label, 'has a label that is text, unlike others; if that is right, set label_kind to "classes"')
+        table.refuse(
+            is_text_label, 'has a label that is text, unlike others; if that is right, set label_kind to "classes"'
+        )
     if is_text_label.any():
         key = text.str.lower()
         names = text.groupby(key).first()  # one spelling for all letter cases

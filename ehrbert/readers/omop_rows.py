@@ -65,7 +65,7 @@ def omop_ids(column: pa.Array, name: str | None = None) -> pa.Array:
     return text
 
 
-def _subjects(columns: Columns) -> np.ndarray:
+def omop_subjects(columns: Columns) -> np.ndarray:
     ids = omop_ids(columns["person_id"], "person_id")
     return identify(ids) if pa.types.is_integer(ids.type) else people_in(ids, "person_id")[0]
 
@@ -132,16 +132,16 @@ def _person_ext(columns: Columns, notation: Notation) -> Rows:
         code = spell_category("sex", cell)
         return Term("person_ext", "sex", code, problem=None if code else "sex is not known")
 
-    return rows(_subjects(columns), NULL, term, [columns["sex_at_birth_concept_id"]])
+    return rows(omop_subjects(columns), NULL, term, [columns["sex_at_birth_concept_id"]])
 
 
 def _death(columns: Columns, notation: Notation) -> Rows:
-    return rows(_subjects(columns), _when(columns, "death", notation), lambda: Term("death", "death", DEATH_CODE))
+    return rows(omop_subjects(columns), _when(columns, "death", notation), lambda: Term("death", "death", DEATH_CODE))
 
 
 def _visit(columns: Columns, notation: Notation) -> Rows:
     found = rows(
-        _subjects(columns),
+        omop_subjects(columns),
         _when(columns, "visit_start", notation),
         lambda concept: Term("visit_occurrence", "visit", spell_category("visit", concept)),
         [columns["visit_concept_id"]],
@@ -175,7 +175,7 @@ def _occurrences(table: str, kind: str, start: str) -> Layout:
     def convert(columns: Columns, notation: Notation) -> Rows:
         time, fields = _when(columns, start, notation), _code_fields(columns, kind)
         return rows(
-            _subjects(columns), time, lambda *cells: _coded(table, kind, *cells), fields, visit=_visits(columns)
+            omop_subjects(columns), time, lambda *cells: _coded(table, kind, *cells), fields, visit=_visits(columns)
         )
 
     needs = ("person_id", f"{kind}_concept_id", (f"{start}_date", f"{start}_datetime"))
@@ -212,7 +212,7 @@ def _results(table: str) -> Layout:
             pc.if_else(no_number, as_text(columns[name]), None) for name in ("value_as_concept_id", "value_as_string")
         ]
         fields = [*_code_fields(columns, table), *details, no_number, *said]
-        return readings(_subjects(columns), _when(columns, table, notation), term, fields, values, _visits(columns))
+        return readings(omop_subjects(columns), _when(columns, table, notation), term, fields, values, _visits(columns))
 
     needs = ("person_id", f"{table}_concept_id", (f"{table}_date", f"{table}_datetime"))
     optional = ("visit_occurrence_id", f"{table}_source_concept_id", f"{table}_source_value", "value_source_value")

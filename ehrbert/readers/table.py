@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 from ehrbert.errors import EHRBertError
 from ehrbert.events.parsing import Columns, Notation, numbers, visit_ids
@@ -14,11 +15,12 @@ from ehrbert.events.targets import Targets
 from ehrbert.readers.extract import Extract, naming_file
 from ehrbert.readers.files import HEADER_LINES, Table, renamed
 from ehrbert.readers.folders import listed, open_table
+from ehrbert.readers.followup import survival_times
 from ehrbert.readers.headers import Measure, find_roles, is_header
 from ehrbert.readers.options import Options
 from ehrbert.readers.time_columns import ages_from_days, check_unread_dates, holds_numbers, settle_time
 
-# Numbers under these headers stay unread: the first is a cohort study's outcome, and the second has no fixed coding.
+# Numbers under these headers are no events: the first is a cohort study's outcome, and the second has no fixed coding.
 NOT_A_FLAG = ("death", "vitalstatus")
 
 
@@ -37,7 +39,10 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
         deaths = roles.fields.get("death_date", "")
         if squeeze(deaths) in NOT_A_FLAG and "death_date" not in named and holds_numbers(table, deaths):
             del roles.fields["death_date"]
+            if squeeze(deaths) == "death":
+                roles.fields.setdefault("death_status", deaths)
         baselines = settle_time(table, roles.fields, named, notation)
+        _settle_survival(table, roles.fields, named)
         unread = [name for name in table.columns if name and name not in roles.headers()]
         if unread and not {"date", "days"} & (roles.fields.keys() | named):
             check_unread_dates(table, roles.fields, unread, notation)
@@ -47,6 +52,7 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
         extract.notes.append(f"Columns not read: {listed(unread)}. To read one, name it with --column.")
 
     may_give_units = bool(roles.measures)
+    extract.followup = followup = list[pd.DataFrame]()
 
     def convert(batch: Columns) -> Rows:
         nonlocal may_give_units
@@ -59,12 +65,25 @@ def from_table(table: Table, label: str, options: Options) -> Extract:
         columns = renamed(batch, roles.fields)
         if "days" in columns:
             columns["age"] = ages_from_days(columns, baselines, notation)
+        if "death_days" in columns:
+            followup.append(survival_times(columns, baselines, notation))
         if roles.measures:
             return _wide_rows(columns, batch, roles.measures, label, notation)
         return long_rows(columns, label, notation)
 
     extract.batches = extract.scan(label, table, roles.headers(), convert)
     return extract
+
+
+def _settle_survival(table: Table, fields: dict[str, str], named: set[str]) -> None:
+    """A status and its days are read together, and only where the rows are timed in days from the same baseline."""
+    pair = {"death_status", "death_days"}
+    if pair | {"days"} <= fields.keys():
+        return
+    if pair & named & fields.keys():
+        raise EHRBertError(f"{table.name}: the columns death_status and death_days need each other, and a column days")
+    for role in pair:
+        fields.pop(role, None)
 
 
 def _find_row_of_units(batch: Columns, measures: list[Measure]) -> int | None:

@@ -11,28 +11,42 @@ TARGETS_ACROSS = 12  # as many as fit on a page
 
 def flow(found: Findings) -> Table:
     rows = [
-        ["", w.capital(row.step), w.count(row.people), w.count(row.excluded) if row.Index else ""]
+        [
+            "",
+            w.capital(row.step),
+            w.count(row.people),
+            w.count(row.excluded) if row.Index else "",
+            w.count(row.rows) if "rows" in found.flow else "",
+        ]
         for row in found.flow.itertuples()
     ]
-    return Table.of("Cohort flow", ["Step", "People", "Left out"], rows)
+    return Table.of("Cohort flow", ["Step", "People", "Left out", "Rows of the index file"], rows)
 
 
 def table_one(found: Findings) -> Table:
-    table, rows = found.table_one, []
-    for (heading, label), own in table.groupby(["heading", "row"], sort=False):
-        cells = []
-        for row in own.to_dict("records"):
-            if pd.isna(row["count"]):
-                cells.append(w.mean_sd(row["mean"], row["sd"]))
-            else:
-                cells.append(w.count(row["count"]) + ("" if pd.isna(row["share"]) else f" ({w.percent(row['share'])})"))
-        name = w.with_unit(found.targets[label]) if heading == "Last reading" else w.capital(label)
-        rows.append([heading, name, *cells])
     note = (
-        "People (%) or mean (SD). The last reading is by the cut-off, among people who have one. People left out of "
-        "the cohort have no scored window, and those without a dated event are counted in the cohort flow alone."
+        "People (%) or mean (SD). Diagnoses, drugs and the last reading are by the cut-off, and the last reading is "
+        "among people who have one. People who were not eligible have no cut-off, and those without any record are "
+        "counted in the cohort flow alone."
     )
-    return Table.of("Characteristics of the people", ["", *table["column"].unique()], rows, note)
+    note += " Someone with several cut-offs is described at the first." * found.design.has_index_file
+    return characteristics(found, found.table_one, "Characteristics of the people", note)
+
+
+def characteristics(found: Findings, table: pd.DataFrame, title: str, note: str) -> Table:
+    columns, rows = list(table["column"].unique()), []
+    for (heading, label), own in table.groupby(["heading", "row"], sort=False):
+        cells = {
+            row["column"]: w.mean_sd(row["mean"], row["sd"])
+            if pd.isna(row["count"])
+            else w.count_and_share(row["count"], row["share"])
+            for row in own.to_dict("records")
+        }
+        name = w.with_unit(found.targets[label]) if heading == "Last reading" else w.capital(label)
+        if set(cells.values()) - {w.WITHHELD, "0"}:
+            rows.append([heading, name, *(cells.get(column, w.WITHHELD) for column in columns)])
+    order = list(dict.fromkeys(row[0] for row in rows))  # a first column may lack a row of some heading
+    return Table.of(title, ["", *columns], sorted(rows, key=lambda row: order.index(row[0])), note)
 
 
 def labels(found: Findings) -> Table:
@@ -42,13 +56,13 @@ def labels(found: Findings) -> Table:
             w.with_unit(found.targets[row.target]),
             w.mean_sd(row.mean, row.sd),
             w.count(row.labelled),
-            w.percent(row.share, row.share_floor),
+            w.exact_percent(row.share, row.share_floor),
             *(w.count(people) if found.command == "train" else "" for people in (row.training, row.tuning)),
             w.count(row.scored),
         ]
         for row in found.labels[found.labels["labelled"] > 0].itertuples()
     ]
-    header = ["Target", "Label, mean (SD)", "People with a label", "Of the cohort", "Training", "Tuning", "Scored"]
+    header = ["Target", "Label, mean (SD)", "People with a label", "Of the eligible", "Training", "Tuning", "Scored"]
     return Table.of("Labels", header, rows)
 
 
@@ -61,7 +75,7 @@ def with_and_without(found: Findings) -> Table:
         ]
         rows.append(["", w.with_unit(found.targets[row["target"]]), *pairs])
     header = ["Target", "Age", "Years of history", "Visits", "Last reading"]
-    note = "Means at the cut-off: people of the cohort with a label / people without."
+    note = "Means at the cut-off: eligible people with a label / people without."
     return Table.of("People with a label and people without", header, rows, note)
 
 
@@ -71,13 +85,15 @@ def label_rates(found: Findings) -> list[Table]:
         some = names[start : start + TARGETS_ACROSS]
         rows = [
             [heading, w.capital(group)]
-            + [w.percent(row.share, row.share_floor) for row in own.set_index("target").loc[some].itertuples()]
+            + [w.exact_percent(row.share, row.share_floor) for row in own.set_index("target").loc[some].itertuples()]
             for (heading, group), own in found.label_rates.groupby(["heading", "group"], sort=False)
         ]
         short = {found.targets[name]["short"]: found.targets[name]["label"] for name in some}
         note = "; ".join(f"{key}: {label}" for key, label in short.items() if key != label)
         header = ["Group", *(found.targets[name]["short"] for name in some)]
-        tables.append(Table.of("Share of each group that has a label", header, rows, note and f"{note}."))
+        tables.append(
+            Table.of("Share of each group of eligible people that has a label", header, rows, note and f"{note}.")
+        )
     return tables
 
 
@@ -116,7 +132,7 @@ def unknown(found: Findings) -> Table:
             w.capital(row.kind),
             w.count(row.events),
             w.count(row.unknown_events),
-            w.percent(row.share, row.share_floor),
+            w.exact_percent(row.share, row.share_floor),
         ]
         for row in found.site.get("unknown", pd.DataFrame()).itertuples()
     ]

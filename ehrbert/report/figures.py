@@ -35,7 +35,7 @@ def draw_figures(found: Findings) -> dict[str, Picture]:
     compared = found.metrics.dropna(subset="best_baseline")
     compared = compared[(compared["model"] != "mean") | (compared["best_baseline"] == "mean")]
     figures = [
-        ("flow", _flow, found.flow, "Cohort flow", f"Counts are rounded, and {w.count(0)} includes zero."),
+        ("flow", _flow, found.flow, "Cohort flow", "Counts are rounded." * (found.disclosure.step > 1)),
         (
             "comparison",
             _comparison,
@@ -131,7 +131,12 @@ def _comparison(found: Findings, metrics: pd.DataFrame) -> Figure:
         forest(axes, rows[~best], value, low, high, colours.tolist())
         axes.plot([0] * best.sum(), rows[best], "o", color=GREY, markerfacecolor="white", markeredgewidth=0.8)
         axes.axvline(0, **REFERENCE)
-        name_rows(axes, range(len(models)), [] if place % across else list(map(w.model_name, models)), len(models))
+        name_rows(
+            axes,
+            range(len(models)),
+            [] if place % across else [fit(w.model_name(name), 18) for name in models],
+            len(models),
+        )
         axes.set_title(fit(found.targets[target]["label"], TITLE_LETTERS // across))
     label_grid(figure, "RMSE above the best baseline's, %")
     return figure

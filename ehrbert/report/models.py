@@ -16,6 +16,7 @@ MODELS = {
     "stagenet": ("StageNet", "a recurrent network that tracks stages of disease"),
     "mean": ("Mean", "the mean label of the people it was fitted to"),
     "last_value": ("Last value", "the person's last reading"),
+    "mixed": ("Mixed model", "a linear mixed model of each target, with a level and a slope for each person"),
     "ridge": ("Ridge", "ridge regression on summaries of the history and on every code"),
     "trees": ("Boosted trees", "gradient-boosted trees on summaries of the history and on a regression on every code"),
 }

@@ -1,25 +1,35 @@
 """The sentences that the report and the model card share. They are plain text; each template escapes them."""
 
-import math
-
-from ehrbert.evaluation.disclosure import SMALLEST
+from ehrbert.cohort.followup import OUTCOMES
+from ehrbert.evaluation.attrition import ANY_TARGET
+from ehrbert.evaluation.description import GROUPINGS
 from ehrbert.evaluation.findings import Findings
-from ehrbert.evaluation.people import GROUPINGS
+from ehrbert.evaluation.metrics import Z
 from ehrbert.evaluation.subgroups import ALL_TARGETS, EVERYONE
 from ehrbert.report import wording as w
-from ehrbert.report.models import MODELS
 
 INTENDED_USE = (
     "For researchers who study how risk factors develop in people like this cohort, or who compare forecasting "
     "methods. It is research software and not a medical device: it is not for diagnosis, treatment or any other "
     "decision about a person."
 )
-DISCLOSURE = (
-    f"Counts are rounded to the nearest {SMALLEST}, so they may not add up, and any count below {SMALLEST}, zero "
-    f"included, is shown as <{SMALLEST}. A value that would rest on or reveal a smaller group is left out, shown as "
-    f"{w.WITHHELD}, or given as a bound. Percentages that describe people are made from the rounded counts."
-)
 FORMATS = {"omop": "OMOP", "meds": "MEDS", "fhir": "FHIR", "synthea": "Synthea"}
+# A target is called miscalibrated where the 95% interval excludes the ideal, and the estimate is at least this far off.
+BIAS_IN_RMSE, SLOPE_OFF, COVERAGE_OFF = 0.1, 0.1, 0.03
+
+
+def disclosure(found: Findings) -> str:
+    step, fewest = found.disclosure.step, found.disclosure.fewest
+    if step == 1:
+        return (
+            "Counts are exact, however small, so this is only for data that may be shown that way. A mean or a score "
+            f"of fewer than {fewest} people is left out, or shown as {w.WITHHELD}."
+        )
+    return (
+        f"No small counts are shown. Counts are rounded to the nearest {step}, so they may not add up, and one "
+        f"from 1 to {step - 1} is shown as <{step}. A value that would rest on or reveal a smaller group is left out, "
+        f"shown as {w.WITHHELD}, or given as a bound. Percentages of people are made from the rounded counts."
+    )
 
 
 def simulation_warning(found: Findings) -> str:
@@ -32,9 +42,14 @@ def simulation_warning(found: Findings) -> str:
 
 def headline(found: Findings) -> list[str]:
     people = "people who were held out from training" if found.is_held_out else f"people of {found.source}"
-    if found.command == "compare":
+    if found.command == "compare" and found.folds > 1:
         people = f"people, by {found.folds}-fold cross-validation"
-    sentences = [f"Forecasts {w.years(found.design.gap_years)} ahead were checked on {w.about(found.scored)} {people}."]
+    step = found.disclosure.step
+    people += "" if found.scored_windows is None else f", at {w.about(found.scored_windows, step)} cut-offs"
+    people += "" if found.design.split_date is None else f", from {found.design.split_date} on"
+    sentences = [
+        f"Forecasts {w.years(found.design.gap_years)} ahead were checked on {w.about(found.scored, step)} {people}."
+    ]
     if found.overlap and not found.overlap.is_checked:
         sentences.append("Whether the saved model had already been fitted to them is not known.")
     for model in found.featured:
@@ -47,10 +62,36 @@ def headline(found: Findings) -> list[str]:
             sentences.append(
                 f"Its 90% intervals held the measured value {held.replace('>', 'over ')} of the time.{doubt}"
             )
+    sentences += _miscalibrated(found) + _unmeasured(found)
     shown = set(found.metrics["target"])
     if unscored := [found.targets[name]["label"] for name in found.labels["target"] if name not in shown]:
         sentences.append(f"Too few people have a label to report on: {w.listing(unscored)}.")
     return sentences
+
+
+def _miscalibrated(found: Findings) -> list[str]:
+    targets = []
+    for row in found.metrics[found.metrics["model"] == found.model].itertuples():
+        entry, faults = found.targets[row.target], []
+        if abs(row.bias) > max(row.bias_margin, BIAS_IN_RMSE * row.rmse):
+            size = f"{w.number(abs(row.bias), w.decimals(row.bias, 2))} {w.unit_name(entry['unit'])}".strip()
+            faults.append(f"{size} too {'high' if row.bias > 0 else 'low'} on average")
+        if abs(row.slope - 1) > max(row.slope_margin, SLOPE_OFF):
+            faults.append(f"too {'extreme' if row.slope < 1 else 'cautious'}, with a slope of {w.number(row.slope, 2)}")
+        if 0.9 - row.coverage > max(Z * (0.9 * 0.1 / row.people) ** 0.5, COVERAGE_OFF):
+            faults.append(f"intervals held only {w.percent(row.coverage)}")
+        targets += [f"{entry['label']} ({'; '.join(faults)})"] if faults else []
+    return [f"Its forecasts appear miscalibrated for {w.listing(targets)}."] if targets else []
+
+
+def _unmeasured(found: Findings) -> list[str]:
+    measured = found.outcomes.set_index(["target", "outcome"]).loc[ANY_TARGET, OUTCOMES[0]]
+    if found.design.counts_back:
+        return ["The cut-off is set by each person's last reading, which looks ahead. The follow-up tables check that."]
+    if not measured["share"] < 1:
+        return []
+    eligible = w.about(measured["eligible"], found.disclosure.step)
+    return [f"Of {eligible} eligible people, {w.percent(measured['share'])} were measured in the label window."]
 
 
 def _against_baselines(found: Findings, model: str) -> list[str]:
@@ -88,143 +129,9 @@ def source(found: Findings) -> str:
     else:
         dates = "Calendar years are not given."
     kind = FORMATS.get(found.format, found.format)
-    return f"The source is {found.source} ({kind}), with {w.about(found.flow['people'].iloc[0])} people. {dates}"
-
-
-def windows(found: Findings) -> str:
-    design = found.design
-    cutoff = f"{w.years(design.gap_years + design.window_years)} before each person's last target reading"
-    if design.index_date is not None:
-        cutoff = f"on {design.index_date} for everyone"
-    elif design.index_visit is not None:
-        cutoff = f"at each person's visit number {design.index_visit}"
-    hospital = (
-        "Readings from inpatient and emergency visits are neither labels nor inputs."
-        if design.readings == "routine"
-        else "Readings from inpatient and emergency visits count like any others."
-    )
-    return (
-        f"The cut-off lies {cutoff}, and no forecast reads past it. A label is the mean of a target's daily means in a "
-        f"{design.window_years:g}-year window that starts {w.years(design.gap_years)} after the cut-off. {hospital} "
-        "A person without a reading in that window is not scored on that target; no label is imputed."
-    )
-
-
-def inputs(found: Findings) -> str:
-    if not found.checkpoint and found.command == "evaluate":
-        return "The model reads the record up to the cut-off. Its own card lists its inputs and its training data."
-    if not (saved := found.checkpoint):
-        return (
-            "Models read the record up to the cut-off: age, sex, race, ethnicity, conditions, drugs, procedures, "
-            "observations and measurements, less any that the model or the command leaves out."
-        )
-    kinds = {"measurements": "measurement", "conditions": "condition group", "drugs": "drug"}
-    kinds |= {"procedures": "procedure", "observations": "observation"}
-    read = [] if "age" in saved["without"] else ["age"]
-    read += list(saved["categories"])
-    read += [f"{size:,} {kinds[kind]}{'s' if size > 1 else ''}" for kind, size in saved["inputs"].items() if size]
-    return "The model reads {}. Training covered ages {:g} to {:g} at the cut-off.".format(
-        w.listing(read), *saved["ages"]
-    )
-
-
-def _head(found: Findings) -> str | None:
-    return found.network["head"] if found.network else "blend" if "ehrbert" in found.models else None
-
-
-def description(found: Findings, model: str) -> str:
-    """`evaluate` calls a saved model `ehrbert`, whatever its preset."""
-    if model == "ehrbert" and _head(found) == "correction":
-        return "a Gaussian process, a ridge regression, a small network for each target, and a transformer"
-    return MODELS["paper" if model == "ehrbert" and _head(found) != "blend" else model][1]
-
-
-def _transformer_gain(found: Findings) -> str:
-    if found.transformer_gain is None:
-        return "This run did not measure how much the transformer adds."
-    gain, low, high = found.transformer_gain
-    verdict = "It helped" if low > 0 else "It did harm" if high < 0 else "That is no clear difference"
-    change = w.interval(-100 * gain, -100 * high, -100 * low, 1, signed=True).replace(" (", "% (95% CI ")
-    return (
-        f"Against the same model without its transformer (no_transformer), RMSE changed by {change}, as a mean over "
-        f"the targets. {verdict}."
-    )
-
-
-def parts(found: Findings) -> str:
-    """Everything that has a hand in the forecasts of the model that the page is about."""
-    shape, transformer = found.network, "a transformer"
-    if shape:
-        size = f"{shape['num_hidden_layers']} layers, {shape['hidden_size']} wide"
-        transformer = f"a transformer of {size}, over the latest {shape['max_tokens']:,} tokens of the record"
-    if _head(found) == "blend":
-        forecast = (
-            f"EHRBert takes a weighted mean of two forecasts. One is from {transformer}. It reads one visit after "
-            "another, and was trained to forecast from many cut-offs along each training person's whole record. The "
-            "other is from a Gaussian process over the person's readings of the targets, improved by a ridge "
-            "regression on summaries of the history. Tuning people set the weights for each target. A reading far "
-            f"from a person's steady ones counts for little. {_transformer_gain(found)}"
-        )
-    elif _head(found) == "correction":
-        forecast = (
-            "This model makes a forecast in four parts. A Gaussian process over the person's readings of the targets "
-            "gives a first forecast. A ridge regression improves on it from summaries of the whole history. A small "
-            "network for each target adds a curve, from that target's own summaries. Last, small networks read all "
-            f"the summaries beside {transformer}, and add a correction. {_transformer_gain(found)}"
-        )
-    elif shape:
-        head = "one linear layer" if shape["head"] == "linear" else "a multi-target regression head"
-        forecast = f"A forecast comes from {transformer}, and {head}."
-    else:
-        return ""
-    stages = set(found.curves["stage"][found.curves["model"] == found.model])
-    pretrained = " The transformer was pre-trained to fill in masked codes." * ("pre-training" in stages)
-    line = " Recalibration passes the result through a straight line for each target." * (
-        "recalibrated" in found.models
-    )
-    return (
-        f"{forecast}{pretrained}{line} The forecast is then kept within plausible ranges, and in agreement with "
-        "related targets. Intervals and threshold probabilities come from a regression of the error's size, and the "
-        "quantiles of the errors of people who were set aside for that."
-    )
-
-
-def validation(found: Findings) -> str:
-    refit = " EHRBert's ridge regression is then fitted again, to both." * (_head(found) == "blend")
-    fitted = (
-        "Vocabularies, scales and weights are fitted to training people; tuning people choose when to stop and size "
-        f"the intervals.{refit} The simple baselines are fitted to both. The scored people play no part in any of it."
-    )
-    if found.command == "train":
-        split = "People are split by a hash of their ids, unless the source brings its own splits."
-        return f"{split} {fitted} {_shared_people(found, 'The model that it started from')}".strip()
-    if found.command == "compare":
-        return f"People are put into {found.folds} folds by a hash of their ids, and scores pool the folds. {fitted}"
-    who = "Only held-out people are scored" if found.is_held_out else "About a fifth of the cohort is scored"
-    baselines = (
-        "Everyone in the cohort is scored, beside simple baselines that are cross-validated on this source."
-        if found.scored_all
-        else f"{who}. The simple baselines, and any recalibration, are fitted to the others."
-    )
-    return f"A saved model is scored with its weights unchanged. {baselines} {_shared_people(found, 'The model')}"
-
-
-def _shared_people(found: Findings, model: str) -> str:
-    if (overlap := found.overlap) is None:
-        return ""
-    if not overlap.is_checked:
-        return (
-            f"{model} does not record all whom it was fitted to. If any of them are among the scored people, the "
-            "scores are too good."
-        )
-    if overlap.is_own:
-        return f"{model} was fitted to other people of this source, so this is not an external validation."
-    limit = math.ceil(20 * overlap.at_most) * 5
-    reach = f"allows that up to {limit}% of the cohort are among them" if limit < 100 else "has too few people to go by"
-    return (
-        f"{model} holds a sum over the people whom it was fitted to. No overlap with them was found, but the check "
-        f"{reach}. This is an external validation only if the two sources are known to be apart."
-    )
+    people = f"{w.about(found.flow['people'].iloc[0], found.disclosure.step)} people"
+    people = f"and an index file names {people}" if found.design.has_index_file else f"with {people}"
+    return f"The source is {found.source} ({kind}), {people}. {dates}"
 
 
 def limits(found: Findings) -> list[str]:

@@ -5,12 +5,14 @@ from typing import Any
 import pandas as pd
 
 from ehrbert.evaluation.findings import Findings
+from ehrbert.evaluation.importance import MOST_WINDOWS, READINGS
 from ehrbert.evaluation.subgroups import ALL_TARGETS
 from ehrbert.report import wording as w
+from ehrbert.report.data_tables import TARGETS_ACROSS
 from ehrbert.report.table import Table
 
 
-def _places(found: Findings, target: str) -> int:
+def places_of(found: Findings, target: str) -> int:
     return w.decimals(found.metrics["rmse"][found.metrics["target"] == target].min())
 
 
@@ -42,7 +44,7 @@ def summary(found: Findings) -> Table:
         entry = found.targets[row.target]
         error = f"{w.number(row.mae, w.decimals(row.mae, 2))} {w.unit_name(entry['unit'])}"
         explained = "none" if row.r2 <= 0 else w.percent(row.r2)
-        cells = [entry["label"], verdict(row), error, explained, _coverage(row), w.count(row.n)]
+        cells = [entry["label"], verdict(row), error, explained, _coverage(row), w.count(row.people)]
         rows.append([_heading(found, row), *cells])
     header = ["Forecast", "Against the best simple baseline", "Off on average by", "Variation explained"]
     note = (
@@ -70,14 +72,14 @@ def ranking(found: Findings) -> Table:
 def comparison(found: Findings) -> Table:
     rows = []
     for row in found.metrics.itertuples():
-        places = _places(found, row.target)
+        places = places_of(found, row.target)
         difference = w.interval(row.difference, row.difference_low, row.difference_high, places + 1, signed=True)
         rows.append(
             [
-                f"{w.with_unit(found.targets[row.target])} ({w.about(row.n)} people)",
+                f"{w.with_unit(found.targets[row.target])} ({w.about(row.people, found.disclosure.step)} people)",
                 w.model_name(row.model),
                 w.interval(row.rmse, row.rmse_low, row.rmse_high, places),
-                w.number(row.rmse_sd, places) if found.command == "compare" else "",
+                w.number(row.rmse_sd, places) if found.folds > 1 and found.command == "compare" else "",
                 w.number(row.mae, places),
                 w.number(row.r2, 2),
                 "" if pd.isna(row.best_baseline) else "best baseline" if row.best_baseline == row.model else difference,
@@ -88,10 +90,47 @@ def comparison(found: Findings) -> Table:
     return Table.of("Every model on every target", header, rows, note)
 
 
+def own_models(found: Findings) -> Table:
+    rows = [
+        [
+            w.model_name(row.model),
+            w.with_unit(found.targets[row.target]),
+            w.number(row.rmse, places),
+            w.number(row.rmse - row.over_ehrbert, places),
+            w.interval(row.over_ehrbert, row.over_ehrbert_low, row.over_ehrbert_high, places + 1, signed=True),
+        ]
+        for model in found.own_models
+        for row in found.metrics[found.metrics["model"] == model].dropna(subset="over_ehrbert").itertuples()
+        for places in [places_of(found, row.target)]
+    ]
+    header = ["Target", "Its RMSE", "EHRBert's RMSE", "Difference (95% CI)"]
+    note = "A difference above zero favours EHRBert. Intervals come from the same paired bootstrap of people."
+    return Table.of("The added models against EHRBert", header, rows, note)
+
+
+def inputs(found: Findings) -> Table:
+    names, rows = [name for name in found.inputs["target"].unique() if name != ALL_TARGETS][:TARGETS_ACROSS], []
+    for (heading, name), own in found.inputs.groupby(["heading", "input"], sort=False):
+        rise = 100 * own.set_index("target")[["rise", "margin"]]
+        overall = rise.loc[ALL_TARGETS]
+        label = found.targets[name]["short"] if heading == READINGS and name in found.targets else w.capital(name)
+        each = (
+            [w.number(value, 1, signed=True) for value in rise["rise"][names]] if len(names) > 1 else [""] * len(names)
+        )
+        rows.append([heading, label, w.margin(overall["rise"], overall["margin"], 1, signed=True), *each])
+    header = ["Without", "All targets (95% CI)", *(found.targets[name]["short"] for name in names)]
+    note = (
+        f"The rise in RMSE, in percent, when up to {MOST_WINDOWS:,} of the scored people are forecast again without "
+        "one input. Age, sex, race and ethnicity are exchanged between people. The model is not fitted again, so this "
+        "shows what it relies on: an input that others stand in for scores low, and none of it is a cause."
+    )
+    return Table.of(f"Which inputs matter ({w.model_name(found.model)})", header, rows, note)
+
+
 def errors_by_model(found: Findings) -> Table:
     rows = [
         ["", w.with_unit(found.targets[target])]
-        + [w.number(value, _places(found, target)) for value in own.set_index("model")["rmse"].reindex(found.models)]
+        + [w.number(value, places_of(found, target)) for value in own.set_index("model")["rmse"].reindex(found.models)]
         for target, own in found.metrics.groupby("target", sort=False)
     ]
     return Table.of("RMSE of each model", ["Target", *map(w.model_name, found.models)], rows)
@@ -100,7 +139,7 @@ def errors_by_model(found: Findings) -> Table:
 def calibration(found: Findings) -> Table:
     rows = []
     for row in _featured(found):
-        places = _places(found, row.target)
+        places = places_of(found, row.target)
         rows.append(
             [
                 _heading(found, row),
@@ -145,7 +184,7 @@ def thresholds(found: Findings) -> Table:
 def subgroups(found: Findings, target: str = ALL_TARGETS) -> Table:
     own = found.subgroups[found.subgroups["target"] == target]
     has_intervals = found.metrics["interval_width"][found.metrics["model"] == found.model].notna().any()
-    places = 2 if target == ALL_TARGETS else _places(found, target)
+    places = 2 if target == ALL_TARGETS else places_of(found, target)
     rows = []
     for row in own.itertuples():
         coverage = w.percent(row.coverage, row.coverage_floor)
@@ -180,7 +219,7 @@ def recalibration(found: Findings) -> Table:
             [
                 "",
                 w.with_unit(found.targets[row.target]),
-                w.count(row.n),
+                w.count(row.people),
                 w.number(row.shift, places, signed=True),
                 w.number(row.slope, 2),
                 w.number(row.rmse_before, places),

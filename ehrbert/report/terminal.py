@@ -4,8 +4,6 @@ from typing import Any
 
 import pandas as pd
 
-from ehrbert.evaluation.disclosure import SMALLEST
-
 COLUMNS_PER_BLOCK = 6
 
 
@@ -14,11 +12,8 @@ def scores_table(
 ) -> str:
     """With `paper_layout` a row is a model, as in the paper's Table II; otherwise a row is a target.
 
-    As in the report, a score of few people is left out. `held_out` is whether they are known to have been.
+    `held_out` is whether the scored people are known to have been.
     """
-    metrics = metrics[metrics["n"] >= SMALLEST]
-    if metrics.empty:
-        return f"No scores are shown, since no target has a label from {SMALLEST} of the people scored."
     lines = (
         _by_model(metrics, targets)
         if paper_layout
@@ -60,10 +55,15 @@ def _by_model(metrics: pd.DataFrame, targets: list[dict[str, Any]]) -> list[str]
         return metrics.apply(lambda row: template.format(**row, digits=3 if row["rmse"] < 1 else 2), axis=1)
 
     means = metrics.groupby("model").mean(numeric_only=True)
-    lines = block(
-        "Min-max RMSE (± SD over folds)", cells("{minmax_rmse:.3f} (± {minmax_rmse_sd:.3f})"), means["minmax_rmse"]
-    )
-    lines += block("RMSE in clinical units (± SD over folds)", cells("{rmse:.{digits}f} (± {rmse_sd:.{digits}f})"))
+    title, minmax, clinical = "", "{minmax_rmse:.3f}", "{rmse:.{digits}f}"
+    if metrics["rmse_sd"].notna().any():  # there are several folds
+        title, minmax, clinical = (
+            " (± SD over folds)",
+            minmax + " (± {minmax_rmse_sd:.3f})",
+            clinical + " (± {rmse_sd:.{digits}f})",
+        )
+    lines = block(f"Min-max RMSE{title}", cells(minmax), means["minmax_rmse"])
+    lines += block(f"RMSE in clinical units{title}", cells(clinical))
     if "ratio" in metrics:
         difference = "{difference:+.{digits}f} [{difference_low:+.{digits}f}, {difference_high:+.{digits}f}]"
         title = "RMSE less the best baseline's [95% paired bootstrap interval]; the mean is of their ratio"

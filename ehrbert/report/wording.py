@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from ehrbert.evaluation.disclosure import SMALLEST
 from ehrbert.report.models import MODELS
 
 WITHHELD = "–"
@@ -24,7 +23,9 @@ def capital(text: str) -> str:
 
 
 def model_name(model: str) -> str:
-    return MODELS.get(model, (model,))[0]
+    if model in MODELS:
+        return MODELS[model][0]
+    return f"{model} (added)" if any(model.lower() == title.lower() for title, _ in MODELS.values()) else model
 
 
 def unit_name(unit: str) -> str:
@@ -37,11 +38,16 @@ def with_unit(entry: dict[str, Any]) -> str:
 
 
 def count(rounded: float) -> str:
-    return f"{rounded:,.0f}" if rounded else f"<{SMALLEST}"
+    """From `Disclosure.count`, like the next two."""
+    return f"{rounded:,.0f}" if rounded >= 0 else f"<{-rounded:,.0f}"
 
 
-def about(rounded: float) -> str:
-    return f"about {rounded:,.0f}" if rounded else f"fewer than {SMALLEST}"
+def about(rounded: float, step: int) -> str:
+    return f"fewer than {step:,}" if rounded < 0 else f"{'about ' if step > 1 and rounded else ''}{rounded:,.0f}"
+
+
+def count_and_share(rounded: float, share: float) -> str:
+    return count(rounded) + ("" if pd.isna(share) or not rounded else f" ({exact_percent(share)})")
 
 
 def percent(share: float, floor: float = math.nan) -> str:
@@ -49,6 +55,11 @@ def percent(share: float, floor: float = math.nan) -> str:
     if pd.isna(share):
         return f">{floor:.0%}" if floor >= USEFUL_FLOOR else WITHHELD
     return "<1%" if share < 0.005 else ">99%" if share >= 0.995 else f"{share:.0%}"
+
+
+def exact_percent(share: float, floor: float = math.nan) -> str:
+    """For a `rounded_share`, which is 0 or 1 only if it truly is."""
+    return f"{share:.0%}" if share in (0, 1) else percent(share, floor)
 
 
 def decimals(size: float, digits: int = 3) -> int:

@@ -12,8 +12,7 @@ import torch
 from transformers import HfArgumentParser, TrainingArguments
 
 from ehrbert.checkpoint import open_checkpoint
-from ehrbert.cli.options import DESIGN
-from ehrbert.cohort.design import COHORTS
+from ehrbert.cli.options import DESIGN, REPORT
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.provenance import base_name, model_name
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
@@ -101,14 +100,15 @@ class DataArguments:
     Args:
         data: An export, or a folder that `ehrbert prepare` wrote.
         cohort, min_age, max_age, min_visits, max_visits, min_years: Who is kept, as in `ehrbert train`.
-        gap_years, window_years, index_date, index_visit, readings, subsample: The rest of its cohort options.
+        gap_years, window_years, index_date, index_visit, split_date, readings, subsample: Its other cohort options.
+        min_cell: What the report's counts are rounded to.
         overwrite: Replace an earlier checkpoint in the output folder.
     """
 
     data: str | None = _option(
         None, "An export, or a folder that `ehrbert prepare` wrote. By default, simulated people."
     )
-    cohort: str = _option("all", "Who is kept.", choices=list(COHORTS))
+    cohort: str = _option("all", "Who is kept: all, paper, or an index file.")
     min_age: float | None = _cohort_option("min_age")
     max_age: float | None = _cohort_option("max_age")
     min_visits: int | None = _cohort_option("min_visits")
@@ -118,8 +118,10 @@ class DataArguments:
     window_years: float | None = _cohort_option("window_years")
     index_date: str | None = _cohort_option("index_date")
     index_visit: int | None = _cohort_option("index_visit")
+    split_date: str | None = _cohort_option("split_date")
     readings: str | None = _cohort_option("readings")
     subsample: int | None = _cohort_option("subsample")
+    min_cell: int | None = _option(None, REPORT["min_cell"][2])
     overwrite: bool = _option(False, "Replace an earlier checkpoint in the output folder.")
 
     def cohort_options(self) -> dict[str, Any]:
@@ -183,4 +185,4 @@ def _words() -> list[str]:
 def _without_place(flag: str, value: str) -> str:
     if flag == "--model_name_or_path":
         return model_name(value)
-    return base_name(value) if flag == "--data" or re.search(r"^(~|\.\.?)?/|://", value) else value
+    return base_name(value) if flag in ("--data", "--cohort") or re.search(r"^(~|\.\.?)?/|://", value) else value

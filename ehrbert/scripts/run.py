@@ -95,6 +95,7 @@ class TrainingRun:
 
         def work() -> tuple[Task, Path]:
             start, options = (model_args.model_name_or_path, model_args.model_revision), data_args.cohort_options()
+            options["min_cell"] = data_args.min_cell
             plan = plan_training(model_args.preset, data_args.cohort, *start, seed, options)
             plan.recipe = with_config(plan.recipe, model_args.overrides())
             # Settings that do not agree are refused before the data is read.

@@ -151,6 +151,13 @@ class Records:
         columns |= {name: getattr(self, name)[rows] for name in PER_EVENT}
         return Records(items=self.items, bounds=np.append(0, np.cumsum(stop - start)), **columns)
 
+    def until(self, day: int, people: np.ndarray) -> "Records":
+        """Without the events that the marked people have after `day`."""
+        kept = np.repeat(~people, np.diff(self.bounds)) | (self.day <= day)
+        sizes = [np.bincount(part.person[part.day <= day], minlength=len(part)) for part in self.split()]
+        bounds = np.append(0, np.cumsum(np.where(people, np.concatenate(sizes), np.diff(self.bounds))))
+        return replace(self, bounds=bounds, **{name: getattr(self, name)[kept] for name in PER_EVENT})
+
     def split(self) -> Iterator["Records"]:
         """Everyone, in order, a few people at a time."""
         return (self.take(np.arange(some.start, some.stop)) for some in chunks(np.diff(self.bounds), PART_SIZE))
@@ -177,9 +184,14 @@ class Records:
             yield rows, part.take(np.arange(len(part)), stop), own
 
     def windows_as_of(self, as_of: Any, years: float, *, dated: bool) -> Windows:
-        """A window for each person with an event by the date `as_of`, which by default is that person's last."""
+        """A window for each person with an event by the date `as_of`, which by default is that person's last.
+
+        An array holds each person's own day.
+        """
         first, cutoff = self.span()
-        if as_of is not None:
+        if isinstance(as_of, np.ndarray):
+            cutoff = as_of
+        elif as_of is not None:
             cutoff = np.full(len(self), parse_day(as_of, dated=dated))
         person = np.flatnonzero(first <= cutoff)
         return Windows(person, cutoff[person].astype(np.int64), np.full(len(person), float(years)))

@@ -17,7 +17,7 @@ import pyarrow as pa
 from datasets import Dataset
 
 from ehrbert.clinical.catalogue import Catalogue
-from ehrbert.cohort.design import choose_design
+from ehrbert.cohort.design import choose_design, is_named
 from ehrbert.cohort.labels import Labels
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.errors import EHRBertError
@@ -26,8 +26,9 @@ from ehrbert.features.unknown import log_unknown
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import scratch_folder
 from ehrbert.readers import Source, local_path, read
-from ehrbert.readers.index import IndexFile, IndexSource, read_index
+from ehrbert.readers.index import IndexFile, open_index, read_index, with_labels
 from ehrbert.readers.options import Options
+from ehrbert.readers.person_table import TableSource
 from ehrbert.study import ids_and_splits, load_records
 from ehrbert.timeline.arrays import chunks
 from ehrbert.timeline.records import PART_SIZE, WINDOW_SIZE, Records
@@ -43,11 +44,11 @@ BYTES_A_TOKEN = 20
 def build_dataset(
     processor: EHRBertProcessor,
     source: Source,
-    labels: IndexSource | None = None,
+    labels: TableSource | None = None,
     *,
     cache_dir: str | os.PathLike[str] | None = None,
     label_kind: str | None = None,
-    cohort: str = "all",
+    cohort: TableSource = "all",
     **options: Any,
 ) -> Dataset:
     """The inputs of an EHRBert model, without padding, for `EHRBertCollator` and any `Trainer`.
@@ -60,7 +61,8 @@ def build_dataset(
         cache_dir: A folder for the data set's Arrow file, which stays there. By default a small data set is held in
             memory, and a large one of files lies in a hidden folder beside them until Python exits.
         label_kind: "classes" or "number", where the index file's labels could be either.
-        cohort, options: The options for cohort and windows, and those for reading a source, as in `train`.
+        cohort: "all", "paper" or an index file. Beside `labels`, a file keeps its own people and gives any splits.
+        options: The options for cohort and windows, and those for reading a source, as in `train`.
 
     Returns:
         Rows with the inputs, their `length`, `person_id`, `subject_id`, `prediction_time`, `index_age`, `split`, the
@@ -71,18 +73,29 @@ def build_dataset(
     if given.pop("readings", processor.readings) != processor.readings or "targets" in given:
         raise EHRBertError("the targets and the rule for readings are the processor's, and cannot be changed here")
     design, reading = choose_design(cohort, processor.windows | given | {"readings": processor.readings})
+    if design.split_date is not None:
+        raise EHRBertError(
+            "split_date is for training a forecaster; for a data set, give the index file a column split"
+        )
     subsample, folder = reading.pop("subsample", None), None if cache_dir is None else Path(cache_dir).expanduser()
+    files = (labels, None if is_named(cohort) else cohort)
+    tables = [open_index(file, Options.checked(reading)) for file in files if file is not None]
+    design = replace(design, has_index_file=bool(tables))
     with scratch_folder(folder) if folder else nullcontext() as workdir:
-        data = read(source, workdir=workdir, **reading, targets=Catalogue.from_dict(processor.catalogue))
+        targets = Catalogue.from_dict(processor.catalogue)
+        data = read(source, workdir, tables[0].person_ids if tables else None, **reading, targets=targets)
         if not data.parts:
             raise EHRBertError(f"{data.name}: holds no events")
-        people, records = load_records(data, processor.readings, subsample)
+        indexes = [read_index(table, data) for table in tables]
+        index, within = next(iter(indexes), None), next(iter(indexes[1:]), None)
+        if labels is not None:
+            index = with_labels(indexes[0], tables[0], label_kind)
+        people, records = load_records(data, processor.readings, subsample, within)
         labeller = Labels(records, [entry["code"] for entry in processor.target_entries], design.window_years)
-        if labels is None:
-            index, rows = None, rows_of_design(data, records, labeller, design)
+        if index is None:
+            rows = rows_of_design(data, records, labeller, design)
         else:
-            index = read_index(labels, data, Options.checked(reading), label_kind)
-            rows = rows_of_index(data, records, index, design)
+            rows = rows_of_index(data, records, index, design, within)
         log_unknown(processor.unknown.count(records, rows.windows))
 
         batches = _inputs(processor, records, rows, _other_columns(processor, people, records, labeller, rows, index))
@@ -106,7 +119,7 @@ def _other_columns(
     else:
         labels = pa.array(index.label[rows.source_row].astype(np.int64 if index.classes else np.float32))
     split = splits[person]
-    if index is not None and (index.split != "").any():
+    if index is not None and index.has_split:
         is_seen, split = split != HELD_OUT, index.split[rows.source_row]
         if seen := len(np.unique(person[is_seen & (split == HELD_OUT)])):
             message = "%s holds out %s people whom `ehrbert train` does not. A model of this source has seen them."
@@ -115,8 +128,8 @@ def _other_columns(
         "labels": labels,
         "person_id": pa.array(person_ids[person], pa.string()),
         "subject_id": pa.array(records.subject_id[person]),
-        "prediction_time": pa.array(rows.time.astype("datetime64[s]")),
-        "index_age": pa.array(((rows.time / SECONDS_A_DAY - records.birth[person]) / YEAR).round(4)),
+        "prediction_time": pa.array(rows.times.time.astype(np.int64).astype("datetime64[s]")),
+        "index_age": pa.array(((rows.times.time / SECONDS_A_DAY - records.birth[person]) / YEAR).round(4)),
         "split": pa.array(split, pa.string()),
     }
     # Times are text, since `with_format("torch")` fails on any column of them.
@@ -129,9 +142,7 @@ def _inputs(
     """Each row is encoded from a copy of its person's record that ends at its cut-off, which may lie within a day."""
     done = 0
     for some in chunks(np.diff(records.bounds)[rows.windows.person] + WINDOW_SIZE, PART_SIZE):
-        copies = records.take(rows.windows.person[some])
-        windows = replace(rows.windows[some], person=np.arange(len(copies)))
-        copies = copies.take(windows.person, windows.slices(copies.keys)[1] - rows.later[some])
+        copies, windows = rows.times[some].copies(records, rows.windows.years[0])
         encoded = processor.encode_readings(copies, windows, processor.concepts.read(copies))
         for batch in WindowData(encoded, windows.person).arrow_batches():
             inputs = dict(zip(batch.schema.names, batch.columns, strict=True))

@@ -126,17 +126,25 @@ def loss_curves(history: list[dict[str, float]], name: str) -> pd.DataFrame:
 def forecast_cohort(
     model: Regressor, processor: EHRBertProcessor, study: Study, rows: np.ndarray, name: str
 ) -> dict[str, Forecasts]:
-    """Forecasts for the cohort's `rows` under `name`, and for a blend also those without its transformer.
+    """Forecasts for `rows` of `study.asked` under `name`, and for a blend also those without its transformer.
 
-    They have a column for each of the cohort's targets: NaN for one that was not learnt.
+    They have a column for each of the cohort's targets: NaN for one that was not learnt at that horizon.
     """
-    cohort = study.cohort
-    encoded, calibration = processor.encode(cohort.records, cohort.windows[rows]), Calibration.of(processor)
+    cohort, windows, calibration = study.cohort, study.asked[rows], Calibration.of(processor)
+    low, high = np.array([target.years for target in calibration.targets]).T
+    covered = (low <= windows.years[:, None]) & (windows.years[:, None] <= high)
+    asked = np.flatnonzero(covered.any(axis=1))
+    encoded, columns = (
+        processor.encode(cohort.records, windows[asked]),
+        list(map(cohort.target_names.index, processor.target_names)),
+    )
     logits = run_model(model, encoded, np.arange(len(encoded)))
     found = calibration.distributions(*calibration.centre_and_spread(encoded.evidence, logits))
 
     def widen(values: Any) -> np.ndarray:
-        return pd.DataFrame(values, columns=processor.target_names).reindex(columns=cohort.target_names).to_numpy()
+        wide = np.full((len(rows), len(cohort.targets)), np.nan)
+        wide[asked[:, None], columns] = np.where(covered[asked], values, np.nan)
+        return wide
 
     probabilities = {column: widen(values) for column, values in (found.probabilities or {}).items()}
     forecasts = {name: Forecasts(widen(found.mean), widen(found.lower), widen(found.upper), probabilities)}

@@ -54,6 +54,7 @@ class Task:
     labels: np.ndarray  # [windows, targets], on the model's scale
     repeats: np.ndarray  # each window's weight in fitting; 0 for a history that only pre-training reads
     is_history: np.ndarray  # marks the one window of each person that pre-training reads
+    is_scored: np.ndarray  # marks those, and any other windows of the cohort
     is_train: np.ndarray  # the others are the tuning people's
     label_ages: list[list[float]]  # for each target, the ages at the cut-off of its training windows
     seed: int
@@ -140,7 +141,7 @@ class Task:
         """
         labelled = self.repeats > 0
         shuffled = np.random.default_rng(self.seed).permutation(np.flatnonzero(labelled & self.is_train))
-        samples = [shuffled[self.is_history[shuffled] == scored][:SPREAD_WINDOWS] for scored in (True, False)]
+        samples = [shuffled[self.is_scored[shuffled] == scored][:SPREAD_WINDOWS] for scored in (True, False)]
         rows = np.concatenate([*samples, np.flatnonzero(labelled & ~self.is_train)])
         if isinstance(model, EHRBertForMultiTargetRegression) and self.recipe.summaries:
             logits = self._blend_fit().finish(model, rows)
@@ -153,7 +154,7 @@ class Task:
         processor, labels, evidence = self.processor, self.labels[rows], self.encoded.evidence[rows]
         errors = labels - processor.scale(point_forecasts(processor, logits))
         terms, train, targets = spread_terms(evidence, logits), self.is_train[rows], []
-        kinds = self.is_history[rows], evidence[:, 0, EVIDENCE.index("at_visit")] > 0
+        kinds = self.is_scored[rows], evidence[:, 0, EVIDENCE.index("at_visit")] > 0
         weights = np.add(*(balance(~np.isnan(errors) & part[:, None], *kinds) for part in (train, ~train)))
         for target, column in enumerate(errors.T):
             known = train & ~np.isnan(column)
@@ -192,7 +193,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
     if start is not None:
         processor = start.extend(processor, study, train)
     for name, people, least in (("tuning", tuning, MIN_TUNING_PEOPLE), ("held-out", split == HELD_OUT, 1)):
-        if (count := people[cohort.windows.person].sum()) < least:
+        if (count := people[np.unique(cohort.windows.person)].sum()) < least:
             raise EHRBertError(
                 f"{study.data.name}: too small to train on: the cohort has {count} {name} people, and needs {least}"
             )
@@ -207,7 +208,9 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         recipe = scaled_to(recipe, len(timelines.labelled()[0]), is_trained=is_trained)
         chosen = tuning | _for_linear_fit(cohort, train, seed)
     windows = cohort.histories(chosen)
-    histories = len(windows)
+    histories, person = len(windows), cohort.windows.person
+    windows += cohort.windows[chosen[person] & (cohort.windows.cutoff < cohort.cutoff[person])]
+    scored = len(windows)
     repeats = np.isin(windows.person, cohort.windows.person).astype(np.int64)
     if recipe.summaries:
         per_person = int(np.clip(EXTRA_WINDOWS // histories, 1, WINDOWS_PER_PERSON))
@@ -234,7 +237,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         process = fit_gaussian_process(processor.summariser, records, windows[rows], labels[rows], seed, old)
         processor.filter = process.to_dict()
     encoded = processor.encode(records, windows)
-    is_history = np.arange(len(windows)) < histories
+    is_history, is_scored = (np.arange(len(windows)) < count for count in (histories, scored))
     ages = [age_range(records, windows[is_train & ~np.isnan(column)]) for column in labels.T]
     labels = processor.scale(labels)
     return Task(
@@ -245,6 +248,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         labels,
         repeats,
         is_history,
+        is_scored,
         is_train,
         ages,
         seed,

@@ -20,7 +20,7 @@ def test_every_model_is_scored_on_every_person_and_finished_folds_are_kept(tmp_p
     assert len(kept) == 4
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert set(metrics["model"]) == {*MODELS, "no_transformer"}
-    assert len(MODELS) == 12
+    assert len(MODELS) == 13
     assert (metrics["n"] == 240).all()
     assert metrics[["rmse", "minmax_rmse", "rmse_sd", "difference_low", "difference_high"]].notna().all().all()
     assert first.query("model == 'ridge'")["rmse"].tolist() == metrics.query("model == 'ridge'")["rmse"].tolist()

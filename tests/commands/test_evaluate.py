@@ -43,7 +43,7 @@ def test_everyone_is_scored_beside_the_baselines(run, tmp_path):
     arguments = ["evaluate", run / "model", source, "--out", tmp_path / "out", "--index-date", "2012-06-01"]
     assert CliRunner().invoke(build_app(), list(map(str, arguments)), catch_exceptions=False).exit_code == 0
     scores = by_model(pd.read_csv(tmp_path / "out" / "metrics.csv"))
-    assert scores["n"].to_dict() == dict.fromkeys(["ehrbert", "mean", "last_value", "ridge", "trees"], 60)
+    assert scores["n"].to_dict() == dict.fromkeys(["ehrbert", "mean", "last_value", "ridge", "trees", "mixed"], 60)
     forecasts = ehrbert.predict(run / "model", source, as_of="2012-06-01").query("target == 'sbp'")
     errors = forecasts.set_index("person_id")["forecast"] - clinic(60)[120:180].set_index("person_id")["value"]
     assert scores.loc["ehrbert", "rmse"] == pytest.approx(np.sqrt((errors**2).mean()), rel=1e-4)

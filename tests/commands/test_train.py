@@ -32,7 +32,7 @@ def test_the_forecasts_beat_the_last_value_and_their_intervals_cover(table_run):
     metrics = pd.read_csv(table_run / "metrics.csv")
     assert list(metrics)[:8] == ["model", "target", "unit", "n", "rmse", "mae", "r2", "coverage"]
     sbp = metrics[metrics["target"] == "sbp"].set_index("model")
-    assert list(sbp.index) == ["ehrbert", "no_transformer", "mean", "last_value", "ridge", "trees"]
+    assert list(sbp.index) == ["ehrbert", "no_transformer", "mean", "last_value", "ridge", "trees", "mixed"]
     assert sbp["rmse"]["ehrbert"] < 1.03 * sbp["rmse"]["ridge"] < sbp["rmse"]["last_value"] < sbp["rmse"]["mean"]
     assert sbp["rmse"]["trees"] < 0.75 * sbp["rmse"]["last_value"]
     assert 0.84 < sbp["coverage"]["ehrbert"] < 0.96

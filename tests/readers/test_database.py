@@ -21,7 +21,7 @@ from ehrbert.readers.database import Address, DatabaseTable, connect
 from ehrbert.readers.exports.omop import TABLES
 from ehrbert.readers.folders import find_tables
 from ehrbert.readers.omop_rows import LAYOUTS
-from tests.readers.samples import assert_same, omop_tables
+from tests.readers.samples import BIG_ID, assert_same, omop_tables
 
 PASSWORD = "hunter2-secret"
 
@@ -157,24 +157,51 @@ def test_errors_never_show_the_password(postgres, spoil):
     assert "hunter2" not in str(caught.value) and "\n" not in str(caught.value) and caught.value.__cause__ is None
 
 
-def test_bigquery_sql_compiles_and_parses():
-    """BigQuery itself is out of the tests' reach."""
-    address = Address.parse("bigquery://project/dataset")
+def test_bigquery_sql_compiles_and_parses(monkeypatch):
+    """BigQuery itself is out of the tests' reach. It is said to hold 50 million rows in each table."""
+    address, queries = Address.parse("bigquery://project/dataset"), []
+
+    def fetch(table, expression):
+        queries.append(sqlglot.parse_one(ibis.to_sql(expression, dialect="bigquery"), dialect="bigquery"))
+        return [{"total": pa.array([50_000_000])}]
+
+    monkeypatch.setattr(DatabaseTable, "_fetch", fetch)
     for name, frame in typed_tables().items():
-        table = DatabaseTable(
-            name, ibis.table(ibis.Schema.from_pyarrow(pa.Schema.from_pandas(frame)), name=name), address, None
-        )
+        schema = ibis.Schema.from_pyarrow(pa.Schema.from_pandas(frame))
+        table = DatabaseTable(name, ibis.table(schema, name=name), address, None)
         if name == "concept":
             table = table.where({"concept_id": range(3), "vocabulary_id": ["it's"]})
-        columns = LAYOUTS[name].columns if name in LAYOUTS else table.columns
-        (expression,) = table.expressions(columns)
-        query = sqlglot.parse_one(ibis.to_sql(expression, dialect="bigquery"), dialect="bigquery")
-        assert query.key == "select" and query.find(sqlglot.exp.Table).name == name
-        assert bool(query.find(sqlglot.exp.Where)) == (name in ("measurement", "concept"))
-        if name == "measurement":
-            assert sqlglot.parse_one(ibis.to_sql(table.without_value(), dialect="bigquery"), dialect="bigquery").find(
-                sqlglot.exp.Count
-            )
+        queries.clear()
+        list(table.batches(LAYOUTS[name].columns if name in LAYOUTS else table.columns))
+        assert all(query.key == "select" and query.find(sqlglot.exp.Table).name == name for query in queries)
+        results = [query for query in queries if not query.find(sqlglot.exp.Count)]
+        assert len(results) == (3 if name in LAYOUTS else 1)
+        assert bool(results[0].find(sqlglot.exp.Where)) == (name in (*LAYOUTS, "concept"))
+
+
+def assert_only_the_cohort_is_read(source, monkeypatch, **options):
+    monkeypatch.setattr("ehrbert.readers.database.MAX_LISTED", 1)
+    monkeypatch.setattr(DatabaseTable, "count", lambda *given, count=DatabaseTable.count: 10 * count(*given))
+    found, expected = read(source, people=["-2", str(BIG_ID), "404"], **options), read(omop_tables()).events()
+    assert found.people["subject_id"].tolist() == [-2, BIG_ID]
+    pd.testing.assert_frame_equal(found.events(), expected[expected["subject_id"] != 6].reset_index(drop=True))
+    assert found.audit.query("table == 'condition_occurrence'")["rows"].sum() == 1
+
+
+def test_a_cohort_narrows_the_queries_and_a_large_result_comes_in_parts(tmp_path, monkeypatch):
+    with duckdb.connect(path := tmp_path / "site.duckdb") as connection:
+        for name, table in typed_tables().items():
+            connection.from_df(table).create(name)
+    with monkeypatch.context() as patch:
+        patch.setattr("ehrbert.readers.database.MAX_RESULT_ROWS", {"duckdb": 2})
+        assert_as_from_files(read(path))
+    with pytest.raises(EHRBertError, match="holds none of the people"):
+        read(path, people=["x'); drop table person; --"])
+    assert_only_the_cohort_is_read(path, monkeypatch)
+
+
+def test_postgres_reads_a_cohort(postgres, monkeypatch):
+    assert_only_the_cohort_is_read(postgres, monkeypatch, schema="cdm")
 
 
 @pytest.fixture(scope="module")
@@ -205,6 +232,11 @@ def test_spark_cleans_and_writes_on_its_executors(spark, tmp_path, monkeypatch):
     assert len(found.parts) > 1 and all(part.is_relative_to(tmp_path) for part in found.parts)
     found.parts = sorted(found.shards(), key=lambda shard: shard["subject_id"][0].as_py())
     assert_as_from_files(found)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_spark_reads_a_cohort(spark, monkeypatch):
+    assert_only_the_cohort_is_read(spark, monkeypatch, schema="cdm")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -7,6 +7,8 @@ import pytest
 
 from ehrbert.cohort.design import Design
 from ehrbert.evaluation.experiment import Experiment
+from ehrbert.evaluation.findings import gather_findings
+from ehrbert.evaluation.sensitivity import sensitivity_scores
 from ehrbert.forecast.forecasts import Forecasts, thresholds_of
 from ehrbert.readers import read
 from ehrbert.study import open_study
@@ -75,3 +77,7 @@ def read_tables():
         return tables
 
     return parse
+
+
+def findings_of(experiment):
+    return gather_findings(experiment, sensitivity_scores(experiment))

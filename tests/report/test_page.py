@@ -11,8 +11,8 @@ import pytest
 
 from ehrbert.commands.compare import MODELS
 from ehrbert.commands.results import write_results
-from ehrbert.evaluation.findings import gather_findings
 from ehrbert.report import wording
+from tests.report.conftest import findings_of
 
 HOSTILE = "<img src=x onerror=alert(1)> $a_{b$ | [x](http://example.org) 血圧"
 FRAME = """<iframe src="report.html" width="{width}" onload="
@@ -78,7 +78,7 @@ def test_the_summary_says_how_the_model_compares(make_experiment, tmp_path, mode
 
 
 def test_a_group_with_larger_errors_shows_them(make_experiment):
-    found = gather_findings(make_experiment({"white": 3000}, men=1000))
+    found = findings_of(make_experiment({"white": 3000}, men=1000))
     scores = found.subgroups.query("target == 'sbp'").set_index("group")
     for group, error, coverage in (("female", 4, 0.92), ("male", 12, 0.44)):
         assert scores["rmse_low"][group] < error < scores["rmse_high"][group] < 1.1 * error
@@ -92,7 +92,7 @@ def test_people_with_a_label_are_compared_with_those_without(make_experiment):
     cohort = experiment.study.cohort
     age = cohort.records.age(cohort.windows)
     cohort.labels[age < 55, 0] = np.nan
-    found = gather_findings(experiment)
+    found = findings_of(experiment)
     assert found.labels[["age_with", "age_without"]].iloc[0].tolist() == [age[age >= 55].mean(), age[age < 55].mean()]
     assert found.table_one.query("row == 'People'")["count"].tolist() == [400, 100]
 
@@ -118,7 +118,7 @@ def test_a_second_site_is_shown_without_its_small_counts(make_experiment, read_t
         "shifts": pd.DataFrame({"measurement": ["sbp", "rare"], "unit": "mm[Hg]", "people": [400, 12]}).assign(
             training_mean=120, training_sd=10, mean=128, sd=12, shift_in_sd=0.8
         ),
-        "recalibration": pd.DataFrame({"target": ["sbp"], "n": 400, "shift": 3, "slope": 0.9}).assign(
+        "recalibration": pd.DataFrame({"target": ["sbp"], "n": 400, "people": 400, "shift": 3, "slope": 0.9}).assign(
             rmse_before=12, rmse_after=11, coverage_before=0.8, coverage_after=0.98
         ),
     }

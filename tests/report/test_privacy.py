@@ -9,7 +9,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from ehrbert.commands.results import write_results
-from ehrbert.evaluation.findings import gather_findings
+from tests.report.conftest import findings_of
 
 SMALL = range(1, 21)
 SIZES = st.integers(1, 24) | st.integers(25, 400)
@@ -55,7 +55,7 @@ def test_no_page_or_figure_shows_an_id_or_gives_back_a_small_count(
 @given(**STUDIES)
 def test_no_percentage_stands_for_a_small_group_or_leaves_one_behind(make_experiment, **study):
     experiment = build(make_experiment, **study)
-    found, cohort, forecast = gather_findings(experiment), experiment.study.cohort, experiment.forecasts["ehrbert"]
+    found, cohort, forecast = findings_of(experiment), experiment.study.cohort, experiment.forecasts["ehrbert"]
     label = cohort.labels[:, 0]
     missed = (label < forecast.lower[:, 0]) | (label > forecast.upper[:, 0])
 
@@ -85,7 +85,7 @@ def test_no_percentage_stands_for_a_small_group_or_leaves_one_behind(make_experi
 
 
 def test_a_large_study_withholds_none_of_those(make_experiment):
-    found = gather_findings(make_experiment({"white": 1500, "black": 1500}, men=1500))
+    found = findings_of(make_experiment({"white": 1500, "black": 1500}, men=1500))
     assert found.subgroups["coverage"].notna().all()
     assert len(found.thresholds) >= 4
     assert len(found.calibration) == 10
@@ -97,5 +97,5 @@ def test_coverage_over_all_targets_does_not_give_back_a_small_target(make_experi
     cohort.labels[:40, 1] = cohort.labels[:40, 0]
     for values in (forecast.mean, forecast.lower, forecast.upper, *forecast.probabilities.values()):
         values[:, 1] = values[:, 0]
-    given = gather_findings(experiment).subgroups.query("group == 'Everyone'").set_index("target")["coverage"].notna()
+    given = findings_of(experiment).subgroups.query("group == 'Everyone'").set_index("target")["coverage"].notna()
     assert given.to_dict() == {"sbp": True, "dbp": False, "all targets": False}

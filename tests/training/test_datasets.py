@@ -128,7 +128,7 @@ def test_labels_are_classes_or_numbers(processor, label, kind, expected, classes
         ({"person_id": ["p7", "p3", None]}, "row 3 below the header has no id"),
         ({"split": ["train", "test", "held_out"]}, "row 3 below the header puts a person in a second split"),
         ({"split": ["train", "other", "train"]}, "row 2 below the header has a split that is none of"),
-        ({"person_id": "nobody"}, "none of the remaining 3 has a person who is in the source"),
+        ({"person_id": "nobody"}, "none of its ids is in"),
         ({"label": ["1", "#VALUE!", "0"]}, "row 2 below the header has a label that is text"),
         ({"label": None}, "column label: is empty"),
     ],

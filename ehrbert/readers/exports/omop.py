@@ -12,10 +12,11 @@ from ehrbert.readers import vocabulary
 from ehrbert.readers.extract import Extract
 from ehrbert.readers.files import FrameTable, Table, header_key, require
 from ehrbert.readers.folders import find_tables, listed, note_other_tables, open_shards
+from ehrbert.readers.followup import PERIOD_COLUMNS, PERIODS, observation_periods
 from ehrbert.readers.omop_rows import LAYOUTS
 from ehrbert.readers.options import Options
 
-TABLES = (*LAYOUTS, *vocabulary.TABLES)
+TABLES = (*LAYOUTS, PERIODS, *vocabulary.TABLES)
 
 
 def recognises(folder: Path) -> bool:
@@ -113,4 +114,9 @@ def from_tables(name: str, tables: Mapping[str, Table], options: Options) -> Ext
         extract.scan(table, tables[table], columns, partial(LAYOUTS[table].convert, notation=notation))
         for table, columns in wanted.items()
     )
+    if PERIODS in tables and set(PERIOD_COLUMNS) <= set(tables[PERIODS].columns):
+        extract.tables.append(PERIODS)
+        extract.followup = observation_periods(tables[PERIODS], extract, notation)
+    elif PERIODS in tables and tables[PERIODS].columns:
+        extract.notes.append(f"The table {PERIODS} is not read, since it needs {', '.join(PERIOD_COLUMNS)}.")
     return extract
