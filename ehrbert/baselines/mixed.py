@@ -61,7 +61,7 @@ class MixedModel:
         freedom = max(len(series.value) - basis.shape[1], 1)
 
         def profile(entries: np.ndarray) -> tuple[float, MixedModel]:
-            root = np.array([[entries[0], 0], entries[1:]])
+            root = np.array([[entries[0], 0], entries[1:]]).clip(-100, 100)  # readings may have no noise
             covariance, determinant = _posterior(root, moments)
             reduced = gram - sums.reshape(-1, len(gram)).T @ (covariance @ sums).reshape(-1, len(gram))
             effects = np.linalg.solve(reduced[:-1, :-1], reduced[:-1, -1])
@@ -69,7 +69,7 @@ class MixedModel:
             deviance = np.log(determinant).sum() + np.linalg.slogdet(reduced[:-1, :-1])[1] + freedom * np.log(noise)
             return deviance / freedom, cls(basis @ effects * scale, root, noise * scale**2)
 
-        best = minimize(lambda entries: profile(entries)[0], [1, 0, 0.5], bounds=[(-100, 100)] * 3, tol=1e-11)
+        best = minimize(lambda entries: profile(entries)[0], [1, 0, 0.5], method="BFGS", tol=1e-5)
         return profile(best.x)[1]
 
     def forecast(self, history: Series, fixed: np.ndarray, time: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

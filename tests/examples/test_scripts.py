@@ -29,7 +29,8 @@ def done(export, tmp_path_factory):
     launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
     first = "--data e.parquet --max_steps 2 --output_dir mlm --config_overrides hidden_size=32,num_hidden_layers=1"
     second = "--data e.parquet --max_steps 2 --output_dir mtr --model_name_or_path mlm --learning_rate 0"
-    second += " --max_age 45"
+    pd.DataFrame({"person_id": range(1, 501), "index_date": "2016-01-01"}).to_csv(folder / "index.csv", index=False)
+    second += f" --max_age 45 --cohort {folder / 'index.csv'} --min_cell 0"
     pushing = "--push_to_hub --hub_model_id lab/heart --save_strategy steps --save_steps 1"
     with serving(folder / "home") as hub:
         hub.python(EXAMPLES / "run_mlm.py", *first.split(), cwd=folder)
@@ -40,7 +41,7 @@ def done(export, tmp_path_factory):
 def test_two_ranks_share_one_preparation(done):
     printed = done[2]
     assert "with a world size of 2" in printed
-    assert printed.count("people in the source") == 1
+    assert printed.count("people in the index file") == 1
 
 
 def test_regression_goes_on_from_the_pretrained_weights(done):
@@ -57,21 +58,23 @@ def test_the_output_folder_is_a_checkpoint_with_scores(done):
 def test_the_cohort_options_and_the_overrides_are_followed(done):
     config = ehrbert.EHRBertConfig.from_pretrained(done[1] / "mtr")
     assert (config.hidden_size, config.num_hidden_layers) == (32, 1)
-    assert "with an age under 45 at the cut-off" in set(pd.read_csv(done[1] / "mtr" / "cohort.csv")["step"])
+    flow = pd.read_csv(done[1] / "mtr" / "cohort.csv").set_index("step")["people"]
+    assert flow["in the index file"] == 500 and "with an age under 45 at the cut-off" in flow
+    assert "Counts are exact" in (done[1] / "mtr" / "README.md").read_text("utf-8")
 
 
 def test_the_report_gives_the_command_that_was_run(done):
     command = html.unescape(re.search("<pre>(.*)</pre>", (done[1] / "mtr" / "report.html").read_text())[1])
     assert command == (
         "accelerate launch --multi_gpu --num_processes 2 examples/run_mtr.py --data e.parquet --max_steps 2 "
-        "--model_name_or_path mlm --learning_rate 0 --max_age 45 --save_strategy steps --save_steps 1 "
-        "--output_dir DIR"
+        "--model_name_or_path mlm --learning_rate 0 --max_age 45 --cohort index.csv --min_cell 0 "
+        "--save_strategy steps --save_steps 1 --output_dir DIR"
     )
 
 
 def test_no_patient_data_is_left_and_only_the_checkpoint_is_pushed(done):
     hub, folder, _ = done
-    assert {path.name for path in folder.iterdir()} <= {"e.parquet", "mlm", "mtr", "home"}
+    assert {path.name for path in folder.iterdir()} <= {"e.parquet", "index.csv", "mlm", "mtr", "home"}
     assert not [
         path for path in folder.glob("*/**/*") if path.suffix in (".parquet", ".arrow") or "_work" in path.parts
     ]

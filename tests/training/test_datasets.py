@@ -61,6 +61,15 @@ def test_without_a_label_a_row_has_the_forecasters(processor):
     assert pd.Timestamp(everyone["prediction_time"]["p3"]) == own["date"].max() - pd.Timedelta(days=1461)
 
 
+def test_a_cohort_file_gives_the_rows_or_keeps_its_people_and_their_splits(processor):
+    cohort = INDEX.assign(split=["test", "train", "test"])
+    assert build_dataset(processor, EVENTS, cohort=cohort)["split"][:] == ["held_out", "train", "held_out"]
+    dataset = build_dataset(processor, EVENTS, LABELLED, cohort=cohort[:1])
+    assert (dataset["person_id"][:], dataset["labels"][:]) == (["p7", "p7"], [1, 1])
+    with pytest.raises(EHRBertError, match="give the index file a column split"):
+        build_dataset(processor, EVENTS, LABELLED, split_date="2010-01-01")
+
+
 def test_nothing_after_a_moment_is_read_even_on_its_day(processor):
     times = pd.to_datetime(["2010-01-01 08:00", "2012-03-01 08:00", "2012-03-01 18:00"])
     events = pd.DataFrame({"person_id": 5, "birth_date": "1970-01-01", "date": times, "code": "sbp"})
