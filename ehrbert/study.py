@@ -17,16 +17,14 @@ from ehrbert.cohort.codes import CommonCodes
 from ehrbert.cohort.design import Design, day_of
 from ehrbert.cohort.followup import Followup
 from ehrbert.cohort.keys import person_keys
-from ehrbert.cohort.labels import days
-from ehrbert.cohort.selection import Cohort, Entries, design_cutoffs, select_cohort
-from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING, assign_splits, hash_to_unit, hold_out_by_date
+from ehrbert.cohort.selection import Cohort, select_cohort
+from ehrbert.cohort.split_date import split_by_date
+from ehrbert.cohort.splits import HELD_OUT, TRAIN, TUNING, assign_splits, hash_to_unit
 from ehrbert.errors import EHRBertError
-from ehrbert.events.parsing import as_text
 from ehrbert.prepared import Prepared
 from ehrbert.readers.index import IndexFile, read_index
-from ehrbert.readers.index_times import TIME_COLUMNS, IndexTimes
-from ehrbert.readers.person_table import PersonTable, is_blank
-from ehrbert.timeline.arrays import run_starts
+from ehrbert.readers.index_entries import index_entries, index_groups
+from ehrbert.readers.person_table import PersonTable
 from ehrbert.timeline.records import DEMOGRAPHICS, Records
 from ehrbert.timeline.windows import Windows
 
@@ -131,12 +129,12 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None, tab
     person_ids, split = ids_and_splits(people, records)
     entries, everyone, followup, held_out = None, len(people), Followup.of(records, data.followup), None
     if index is not None:
-        entries, order = _place_index(index, data, people, records)
+        entries, order = index_entries(index, data, people, records)
         everyone = len(np.unique(index.subject_id))
     if design.split_date is not None:
         day = day_of("--split-date", design.split_date, dated=data.dated)
         is_given = (people["split"] != assign_splits(people["person_id"])).any() or (index and index.has_split)
-        split = split if is_given else _split_by_date(records, design, entries, person_ids, split)
+        split = split if is_given else split_by_date(records, design, entries, person_ids, split)
         held_out = split == HELD_OUT
         records = records.until(day, ~held_out)
     cohort = select_cohort(
@@ -161,48 +159,8 @@ def open_study(data: Prepared, design: Design, subsample: int | None = None, tab
         )
     if held_out is not None and held_out[cohort.windows.person].all():
         raise EHRBertError("--split-date: no label window ends by then, so nothing can be fitted; try a later one")
-    groups = _groups(index, order[cohort.entry]) if index else pd.DataFrame()
+    groups = index_groups(index, order[cohort.entry]) if index else pd.DataFrame()
     return Study(data, cohort, person_ids, split, index, groups)
-
-
-def _place_index(
-    index: IndexFile, data: Prepared, people: pd.DataFrame, records: Records
-) -> tuple[Entries, np.ndarray]:
-    """The file's rows as entries, and the row that each came from. `people` are those that were loaded."""
-    times = IndexTimes.of(index, records, data.shards(columns=TIME_COLUMNS))
-    times.postpone_later_events(records)
-    order = np.lexsort((times.time, index.subject_id, times.person))
-    subject, times = index.subject_id[order], times[order]
-    steps = {"an id that the source has": np.isin(subject, data.people["subject_id"])}
-    if ((drawn := np.isin(subject, people["subject_id"])) != steps["an id that the source has"]).any():
-        steps["a place in the subsample"] = drawn
-    if not (is_first := run_starts(subject, times.cutoff)).all():
-        steps["one row for each of their index days"] = is_first
-    return Entries(subject, times.person, times.cutoff, steps), order
-
-
-def _groups(index: IndexFile, rows: np.ndarray) -> pd.DataFrame:
-    """As text. The end of an ATLAS cohort, like any other date, is no group."""
-    columns = {
-        name: as_text(column).to_pandas().astype(object).mask(is_blank(column)).to_numpy()[rows]
-        for name, column in index.groups.items()
-        if not pa.types.is_temporal(column.type) and name != "cohort_end_date"
-    }
-    return pd.DataFrame(columns, dtype=object)
-
-
-def _split_by_date(
-    records: Records, design: Design, entries: Entries | None, person_ids: np.ndarray, split: np.ndarray
-) -> np.ndarray:
-    """Where people have cut-offs of their own, those decide. Otherwise each is on both sides, and keeps `split`."""
-    if entries is not None:
-        person, cutoff = entries.person[entries.person >= 0], entries.cutoff[entries.person >= 0]
-    elif design.index_visit is not None:
-        person, cutoff = np.arange(len(records)), design_cutoffs(records, design, records.span()[1], dated=True)
-    else:
-        return split
-    end = cutoff + days(design.gap_years + design.window_years)
-    return assign_splits(person_ids, hold_out_by_date(person, cutoff, end, design.split_day, split == HELD_OUT))
 
 
 def load_records(

@@ -26,17 +26,3 @@ def assign_splits(person_ids: Iterable[str], held_out: np.ndarray | None = None)
     if held_out is None:
         held_out = hash_to_unit(person_ids, "fold") < HELD_OUT_SHARE
     return np.where(held_out, HELD_OUT, np.where(hash_to_unit(person_ids, TUNING) < TUNING_SHARE, TUNING, TRAIN))
-
-
-def hold_out_by_date(
-    person: np.ndarray, cutoff: np.ndarray, end: np.ndarray, day: float, usual: np.ndarray
-) -> np.ndarray:
-    """Marks the people whose windows, from `cutoff` to `end`, can be scored after `day` and not fitted by then.
-
-    Someone with windows of both kinds is held out if `usual` marks them. So is anyone without an earlier cut-off, or
-    who is fitted would depend on what happened later.
-    """
-    earlier, fits, later = (
-        np.bincount(person, has, len(usual)) > 0 for has in (cutoff < day, end <= day, cutoff >= day)
-    )
-    return ~earlier | (later & (usual | ~fits))

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ehrbert.evaluation.disclosure import Disclosure
+from ehrbert.readers.person_table import one_spelling
 from ehrbert.study import Study
 from ehrbert.timeline.records import DEMOGRAPHICS
 from ehrbert.timeline.windows import YEAR, timeline_key
@@ -53,8 +54,11 @@ class Description:
         table["ages"], table["history"] = (_thirds(table[name], " years") for name in ("age", "history_years"))
         for name, cells in study.groups.items():
             key, heading = f"own {name}", str(name).replace("_", " ").capitalize()
-            table[key] = pd.Series(_own_groups(str(name), cells, windows.person, rules.fewest))
-            groupings[key] = f"{heading} (index file)" if heading in groupings.values() else heading
+            if (groups := pd.Series(_own_groups(str(name), cells, windows.person, rules.fewest))).nunique() > 1:
+                table[key], groupings[key] = (
+                    groups,
+                    f"{heading} (index file)" if heading in groupings.values() else heading,
+                )
         return cls(table, groupings)
 
 
@@ -71,8 +75,7 @@ def _own_groups(name: str, cells: pd.Series, person: np.ndarray, fewest: int) ->
     values = pd.to_numeric(cells.str.replace(",", "."), errors="coerce").replace([np.inf, -np.inf], np.nan)
     if values.count() == cells.count() and values.nunique() > MOST_NUMBERED and not name.endswith("id"):
         return _thirds(values, "").add_categories(REST).fillna(REST)
-    spellings = cells.groupby(cells.str.casefold()).transform("min") if cells.count() else cells
-    found = _categories(spellings, person, fewest, MOST_OWN_CATEGORIES)
+    found = _categories(one_spelling(cells), person, fewest, MOST_OWN_CATEGORIES)
     return found.reorder_categories([*sorted(found.categories[:-1]), REST])
 
 

@@ -12,7 +12,7 @@ from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.readers.extract import naming_file
 from ehrbert.readers.index import ROLES, read_times
 from ehrbert.readers.options import Options
-from ehrbert.readers.person_table import PERSON_ID, PersonTable, TableSource, is_blank
+from ehrbert.readers.person_table import PERSON_ID, PersonTable, TableSource, is_blank, one_spelling
 from ehrbert.study import Study
 from ehrbert.timeline.arrays import run_starts
 
@@ -43,7 +43,7 @@ def read_forecasts(table: PersonTable, study: Study, rows: np.ndarray, taken: se
     `taken` are the names that other models have.
     """
     cohort, labelled = study.cohort, ~np.isnan(study.cohort.labels[rows])
-    model, names = pd.factorize(_text(table, "model"))
+    model, names = pd.factorize(one_spelling(pd.Series(_text(table, "model"))))
     table.refuse(
         ~np.array(list(map(is_fit_name, names)))[model], f"needs a model's name of up to {LONGEST_NAME} letters"
     )

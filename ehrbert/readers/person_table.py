@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TypeAlias
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
@@ -85,6 +86,13 @@ def is_blank(column: pa.Array) -> np.ndarray:
     if is_text(column):
         blank = pc.or_kleene(blank, pc.is_in(pc.utf8_lower(as_text(column)), pa.array(sorted(BLANK - {"none"}))))
     return blank.to_numpy(zero_copy_only=False)
+
+
+def one_spelling(cells: pd.Series) -> pd.Series:
+    """Each text in its commonest spelling, whatever its letter case or Unicode form."""
+    spellings = pd.Series(cells.value_counts().index, dtype=object)
+    usual = spellings.groupby(spellings.map(lambda text: normalize("NFKC", text).casefold())).transform("first")
+    return cells.map(dict(zip(spellings, usual, strict=True))).astype(object)
 
 
 def _open(source: TableSource, kind: str, encoding: str) -> Table:

@@ -17,10 +17,12 @@ import sqlglot
 
 from ehrbert.errors import EHRBertError
 from ehrbert.readers import read
-from ehrbert.readers.database import Address, DatabaseTable, connect
+from ehrbert.readers.address import Address
+from ehrbert.readers.database import connect
 from ehrbert.readers.exports.omop import TABLES
 from ehrbert.readers.folders import find_tables
 from ehrbert.readers.omop_rows import LAYOUTS
+from ehrbert.readers.queries import DatabaseTable
 from tests.readers.samples import BIG_ID, assert_same, omop_tables
 
 PASSWORD = "hunter2-secret"
@@ -180,8 +182,7 @@ def test_bigquery_sql_compiles_and_parses(monkeypatch):
 
 
 def assert_only_the_cohort_is_read(source, monkeypatch, **options):
-    monkeypatch.setattr("ehrbert.readers.database.MAX_LISTED", 1)
-    monkeypatch.setattr(DatabaseTable, "count", lambda *given, count=DatabaseTable.count: 10 * count(*given))
+    monkeypatch.setattr("ehrbert.readers.queries.MAX_LISTED", 1)
     found, expected = read(source, people=["-2", str(BIG_ID), "404"], **options), read(omop_tables()).events()
     assert found.people["subject_id"].tolist() == [-2, BIG_ID]
     pd.testing.assert_frame_equal(found.events(), expected[expected["subject_id"] != 6].reset_index(drop=True))
@@ -193,7 +194,7 @@ def test_a_cohort_narrows_the_queries_and_a_large_result_comes_in_parts(tmp_path
         for name, table in typed_tables().items():
             connection.from_df(table).create(name)
     with monkeypatch.context() as patch:
-        patch.setattr("ehrbert.readers.database.MAX_RESULT_ROWS", {"duckdb": 2})
+        patch.setattr("ehrbert.readers.queries.MAX_RESULT_ROWS", {"duckdb": 2})
         assert_as_from_files(read(path))
     with pytest.raises(EHRBertError, match="holds none of the people"):
         read(path, people=["x'); drop table person; --"])

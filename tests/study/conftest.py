@@ -19,7 +19,7 @@ def index():
     number = np.arange(500).repeat(2)
     rows = {"person_id": [f"p{n}" for n in number], "index_date": ["2006-12-31", "2009-12-31"] * 500}
     rows |= {"split": np.select([number < 300, number < 360], ["train", "validation"], "test")}
-    rows = pd.DataFrame(rows | {"Site": np.where(number % 2, "North", "South")})
+    rows = pd.DataFrame(rows | {"Site": np.where(number % 2, "North", np.where(number % 10, "South", "SOUTH "))})
     strangers = rows[-3:].assign(person_id=["secret1", "secret2", "secret3"])
     return pd.concat([rows, strangers]).sample(frac=1, random_state=0).reset_index(drop=True)
 
