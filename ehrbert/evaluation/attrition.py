@@ -69,8 +69,8 @@ def by_outcome(experiment: Experiment) -> pd.DataFrame:
 def measurement_weights(experiment: Experiment) -> np.ndarray:
     """[scored rows, targets]: one over the chance of having a label; NaN for a target that too few lack, or have.
 
-    The chance is from a logistic regression on what was known at the cut-off, among the eligible people on the scored
-    side who did not die first. It weights scores, and no forecast depends on it.
+    The chance is from a logistic regression on what was known at the cut-off, among the eligible people who were not
+    fitted and did not die first. It weights scores, and no forecast depends on it.
     """
     cohort, described, fewest = experiment.study.cohort, experiment.description, experiment.disclosure.fewest
     side = np.flatnonzero(experiment.is_scored[cohort.eligible.person])

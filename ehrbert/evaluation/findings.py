@@ -66,9 +66,10 @@ class Findings:
     table_one: pd.DataFrame
     labels: pd.DataFrame
     label_rates: pd.DataFrame
+    has_deaths: bool  # whether the source records any
     outcomes: pd.DataFrame  # of everyone who was eligible
     by_outcome: pd.DataFrame
-    forward_outcomes: pd.DataFrame | None  # of the scored side, where the design's cut-off looks ahead
+    forward_outcomes: pd.DataFrame | None  # of those who are scored from it, where the design's cut-off looks ahead
     sensitivity: pd.DataFrame
     inputs: pd.DataFrame
     metrics: pd.DataFrame
@@ -130,6 +131,7 @@ def gather_findings(experiment: Experiment, sensitivity: pd.DataFrame, checkpoin
         table_one=described.table_one(experiment),
         labels=described.label_table(experiment),
         label_rates=described.label_rates(experiment),
+        has_deaths=not np.isnan(cohort.followup.death).all(),
         outcomes=attrition.rounded_outcomes(experiment, cohort.eligible),
         by_outcome=attrition.by_outcome(experiment),
         forward_outcomes=attrition.rounded_outcomes(experiment, forward) if cohort.design.counts_back else None,

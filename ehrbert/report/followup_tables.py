@@ -20,11 +20,12 @@ def outcomes(found: Findings) -> Table:
         "People (%). Died: by the end of the label window, without a reading in it. Record ends: no observation period "
         "reaches the window's end or, for someone without such periods, there is no event from its start on."
     )
+    note += "" if found.has_deaths else " The source records no deaths, so anyone who died is counted elsewhere."
     return _outcomes(found, found.outcomes, "What became of everyone who was eligible", note)
 
 
 def forward_outcomes(found: Findings) -> Table | None:
-    title = "What became of the scored side's people after the forward cut-off"
+    title = "What became of people after the forward cut-off"
     return None if found.forward_outcomes is None else _outcomes(found, found.forward_outcomes, title, "People (%).")
 
 

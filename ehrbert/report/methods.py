@@ -36,8 +36,8 @@ def looking_ahead(found: Findings) -> str:
     sample = f" It uses up to {MOST_FORWARD:,} people." if found.flow["people"].max() > MOST_FORWARD else ""
     return (
         "The cut-off is counted back from each person's last target reading, so choosing it looks ahead: everyone who "
-        "is scored lived and came back, and people with short records are missing. As a check, the scored side's "
-        "people, in the cohort or not, are also forecast from a forward cut-off: their first target reading after "
+        "is scored lived and came back, and people with short records are missing. As a check, people who were not "
+        "fitted, in the cohort or not, are also forecast from a forward cut-off: their first target reading after "
         f"{w.years(HISTORY_YEARS)} of record{' and after the split date' * (found.design.split_date is not None)}. "
         f"Those histories are shorter and those people younger, so the errors differ for that reason too.{sample}"
     )
