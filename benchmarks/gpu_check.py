@@ -26,7 +26,7 @@ import pandas as pd
 ROOT = Path(__file__).resolve().parents[1]
 SECONDS, SECONDS_BEFORE_TIMING, SECONDS_A_TIMING = 465, 285, 60  # for all steps; for the checks; for one timing
 PEOPLE, STEPS = 500, 20
-CPU, FAST = {"CUDA_VISIBLE_DEVICES": ""}, {"EHRBERT_FAST_GPU": "1"}
+CPU, PLAIN = {"CUDA_VISIBLE_DEVICES": ""}, {"EHRBERT_FAST_GPU": "0"}
 # The most that one model's numbers may differ between devices, and two trainings' errors, as shares.
 SAME_MODEL, SAME_MODEL_IN_BF16, SAME_TRAINING, SAME_GRADIENT = 0.001, 0.01, 0.03, 0.001
 TARGETS = {"finetuning, batch 32": 5, "finetuning, batch 256": 2.5, "inference": 2.5}  # over stock BERT, for `paper`
@@ -42,7 +42,7 @@ class Check:
 
     def python(self, *words: object, env: dict[str, str] | None = None, seconds: float = SECONDS) -> str:
         usual = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
-        usual |= {"EHRBERT_BENCH_DIR": str(self.folder), "EHRBERT_FAST_GPU": "0", "OMP_NUM_THREADS": self.threads}
+        usual |= {"EHRBERT_BENCH_DIR": str(self.folder), "EHRBERT_FAST_GPU": "1", "OMP_NUM_THREADS": self.threads}
         if (left := min(self.deadline - time.monotonic(), seconds)) <= 0:
             raise RuntimeError("no time was left for this step")
         process = subprocess.Popen(
@@ -115,7 +115,7 @@ class Check:
         return {"ok": len(found) == 4 and all(row["relative_error"] < SAME_GRADIENT for row in found), "models": found}
 
     def speed(self, preset: str, side: str) -> dict[str, Any]:
-        env = {"OMP_NUM_THREADS": str(min(os.cpu_count() or 1, 8))} | (FAST if side == "fast" else {})
+        env = {"OMP_NUM_THREADS": str(min(os.cpu_count() or 1, 8))} | ({} if side == "default" else PLAIN)
         found = self.worker("speed", preset, side, env=env, seconds=SECONDS_A_TIMING)
         return {"ok": True, "people_a_second": {row["work"]: round(row["speed"], 1) for row in found}}
 
@@ -138,15 +138,15 @@ def ratios(steps: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 def rounds(check: Check) -> list[dict[str, Callable[[], dict[str, Any]]]]:
     """The steps of a round run side by side, and need only the rounds before it."""
-    trainings = {"train cpu": ("cpu", CPU), "train": ("gpu",), "train fast": ("fast", FAST)}
-    trainings["train paper fast"] = ("paper", FAST, "paper")
+    trainings = {"train cpu": ("cpu", CPU), "train": ("gpu",), "train plain": ("plain", PLAIN)}
+    trainings["train paper"] = ("paper", None, "paper")
     return [
         {"simulate": check.simulate},
         {name: partial(check.train, *words) for name, words in trainings.items()}
         | {"accelerate launch": check.script, "inputs of the timings": check.tasks},
-        {f"errors {name}": partial(check.errors_agree, name) for name in ("gpu", "fast", "script")}
+        {f"errors {name}": partial(check.errors_agree, name) for name in ("gpu", "plain", "script")}
         | {"predict": partial(check.predict, "cpu"), "predict script": partial(check.predict, "script")}
-        | {"predict paper fast": partial(check.predict, "paper", FAST, SAME_MODEL_IN_BF16)}
+        | {"predict paper": partial(check.predict, "paper", None, SAME_MODEL_IN_BF16)}
         | {"explain": check.explain, "gradients": check.gradients, "compare": check.compare},
     ]
 
@@ -185,7 +185,7 @@ def main() -> None:
         for some in rounds(check):
             run(some, min(os.cpu_count() or 1, 6))
         check.deadline = began + SECONDS
-        sides = [*(("paper", side) for side in ("stock", "default", "fast")), ("forecast", "default")]
+        sides = [*(("paper", side) for side in ("stock", "plain", "default")), ("forecast", "default")]
         run({f"speed {preset} {side}": partial(check.speed, preset, side) for preset, side in sides}, 1)
     failed = [name for name, found in steps.items() if not found["ok"]]
     print(f"Wrote {given.out}. Failed: {', '.join(failed) or 'none'}.")

@@ -26,7 +26,6 @@ from ehrbert.training.stages import Fitted, fit, forecast_cohort
 from ehrbert.training.task import Task, build_task
 
 log = logging.getLogger("ehrbert")
-EXPLAINED = ("ehrbert", "paper")  # the models whose inputs are weighed
 
 
 def person_folds(study: Study, folds: int) -> np.ndarray:
@@ -50,6 +49,7 @@ class CrossValidation:
         seed: Of the weights and the batches.
         store: Holds a file for each finished model and fold, with its recipe's fingerprint in the name.
         progress: Holds the training that is not finished.
+        explained: The models whose inputs are weighed.
     """
 
     study: Study
@@ -57,6 +57,7 @@ class CrossValidation:
     seed: int
     store: Path
     progress: Path
+    explained: tuple[str, ...] = ("ehrbert", "paper")
 
     def __post_init__(self) -> None:
         self.folds = range(self.fold.max() + 1)
@@ -78,7 +79,7 @@ class CrossValidation:
                 log.info("Fold %d of %d: %s", fold + 1, len(self.folds), name)
                 fitted = _fit(build_task(study, split, recipes[name], seed), self.progress / str(fold))
                 more: dict[str, Any] = {"curves": json.dumps(fitted.curves.to_dict("list"))}
-                if name in EXPLAINED:
+                if name in self.explained:
                     sample = self.sample[self.fold_of_row[self.sample] == fold]
                     codes = self._load(name, 0, recipes[name])["codes"] if fold else None  # the same in each fold
                     ablation = forecast_without_each(fitted.model, fitted.processor, study, sample, codes)

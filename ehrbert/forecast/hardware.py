@@ -8,8 +8,8 @@ MIN_WIDTH_FOR_CPU_BF16 = 128  # a narrower model spends more on casts than it sa
 
 
 def fast_gpu() -> bool:
-    """CUDA graphs in training and bf16 in forecasts. They have not run on a GPU yet, so they must be asked for."""
-    return os.environ.get("EHRBERT_FAST_GPU") == "1"
+    """CUDA graphs in training and bf16 in forecasts, unless the user has turned them off."""
+    return os.environ.get("EHRBERT_FAST_GPU") != "0"
 
 
 def has_bf16(device: str, width: int) -> bool:

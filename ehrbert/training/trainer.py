@@ -23,6 +23,7 @@ from transformers.trainer_utils import HubStrategy, SaveStrategy, get_last_check
 
 from ehrbert.errors import EHRBertError
 from ehrbert.forecast.hardware import fast_gpu
+from ehrbert.model.modeling_ehrbert import EHRBertForMaskedLM, EHRBertForMultiTargetRegression
 from ehrbert.model.objectives import Objective
 from ehrbert.quiet import quiet_bars
 from ehrbert.storage.hub import open_repository
@@ -36,6 +37,7 @@ from ehrbert.training.window_data import NumpyRows, WindowData
 
 log = logging.getLogger("ehrbert")
 GRAPHABLE = (DistributedType.NO, DistributedType.MULTI_CPU, DistributedType.MULTI_GPU)
+GRAPHED_MODELS = (EHRBertForMaskedLM, EHRBertForMultiTargetRegression)
 BEST = "_best-weights"  # a folder in `output_dir` while training lasts, for a run that saves nothing else
 
 
@@ -47,7 +49,7 @@ class EHRBertTrainer(Trainer):
         patience: Stop after this many evaluations without a gain, and end on the best weights.
         snapshots: A folder of this run's own. Training saves there every few seconds, and goes on from what it finds.
             It is not used if the arguments set a `save_strategy`.
-        graphs: Run each step as a CUDA graph. By default, on a GPU if `EHRBERT_FAST_GPU=1`.
+        graphs: Run each step as a CUDA graph. By default on one GPU, unless the model, trainer or loss is your own.
         code_decay: The weight decay of the table of codes. With one, the encoder's matrices are trained by Muon.
             It is not used if the arguments' `optim` is not torch's AdamW, or in fp16.
     """
@@ -90,13 +92,19 @@ class EHRBertTrainer(Trainer):
         if stops_early:
             self._stop_early(patience or 1)
 
-        self.graphs = (fast_gpu() and args.device.type == "cuda") if graphs is None else graphs
+        self.graphs = self._may_use_graphs() if graphs is None else graphs
         # Models of visits change shape with the data; fp16 and sharding need the stock step.
         can_be_padded = self.model.is_transformer and self.model.config.positions == "tokens"
         self.graphs &= can_be_padded and not args.fp16 and self.accelerator.distributed_type in GRAPHABLE
         self.graphed: GraphedSteps | None = None
         if self.graphs or (args.bf16 and args.device.type == "cpu" and can_be_padded):
             self.data_collator = FixedShapes(self.data_collator, self.objective)
+
+    def _may_use_graphs(self) -> bool:
+        """A graph replays the kernels of its first step, so it would skip whatever a user's own code decides."""
+        is_ours = type(self) is EHRBertTrainer and type(self.model) in GRAPHED_MODELS and self.has_own_collator
+        is_alone = self.args.device.type == "cuda" and self.args.world_size == 1
+        return fast_gpu() and is_alone and is_ours and self.compute_loss_func is None
 
     def _stop_early(self, patience: int) -> None:
         args = self.args

@@ -112,6 +112,7 @@ def test_two_ranks_with_accumulation(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
+    shared |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": os.pathsep.join(sys.path)}  # the package may not be installed
     ranks = [
         subprocess.Popen(
             [sys.executable, __file__, tmp_path],

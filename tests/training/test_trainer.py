@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import ehrbert
-from ehrbert import EHRBertTrainer
+from ehrbert import EHRBertCollator, EHRBertTrainer
 from ehrbert.model import kernels
 from ehrbert.training.arguments import stage_arguments
 from ehrbert.training.presets import Stage
@@ -31,6 +31,26 @@ def test_with_two_visible_gpus_it_stays_on_one(tmp_path, monkeypatch):
     arguments._n_gpu = 2
     assert arguments.train_batch_size == 16
     assert EHRBertTrainer(model, arguments, train_dataset=rows_of(batch)).train().global_step == 2
+
+
+def test_graphs_are_the_default_on_a_gpu_only_for_our_own_step(tmp_path, monkeypatch):
+    class Changed(EHRBertTrainer):
+        pass
+
+    model, _ = problem("mtr")
+    collator = EHRBertCollator.__new__(EHRBertCollator)
+    arguments = TrainingArguments(tmp_path, use_cpu=True)
+    trainers = [
+        EHRBertTrainer(model, arguments, data_collator=collator),
+        EHRBertTrainer(model, arguments),
+        EHRBertTrainer(model, arguments, data_collator=collator, compute_loss_func=min),
+        Changed(model, arguments, data_collator=collator),
+    ]
+    assert not any(trainer.graphs for trainer in trainers)
+    monkeypatch.setattr(TrainingArguments, "device", torch.device("cuda"))
+    assert [trainer._may_use_graphs() for trainer in trainers] == [True, False, False, False]
+    monkeypatch.setenv("EHRBERT_FAST_GPU", "0")
+    assert not trainers[0]._may_use_graphs()
 
 
 @pytest.mark.parametrize(("ranks", "steps"), [(1, 600), (4, 254)])
