@@ -15,7 +15,7 @@ from ehrbert.version import VERSION
 __version__ = VERSION
 METRIC = str(Path(__file__).parent / "evaluation" / "masked_regression")  # for `evaluate.load`
 
-COMMANDS = ("demo", "simulate", "prepare", "train", "predict", "compare", "evaluate", "explain", "push")
+COMMANDS = ("demo", "simulate", "prepare", "train", "risks", "predict", "compare", "evaluate", "explain", "push")
 _NAMES = {f"commands.{name}": [name] for name in COMMANDS} | {
     "model.configuration_ehrbert": ["EHRBertConfig"],
     "model.processing_ehrbert": ["EHRBertProcessor"],

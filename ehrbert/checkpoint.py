@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import get_token
 
+from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.errors import CheckpointError, EHRBertError
 from ehrbert.forecast.inference import check_can_forecast
 from ehrbert.model.base import HEADS, EHRBertPreTrainedModel
@@ -35,7 +36,10 @@ def load_checkpoint(
     """Open a forecasting model, on the GPU if there is one."""
     loaded = open_checkpoint(model, revision, EHRBertForMultiTargetRegression)
     check_can_forecast(loaded)
-    return loaded.to("cuda" if torch.cuda.is_available() else "cpu"), loaded.checked_processor()
+    processor = loaded.checked_processor()
+    if "conditions" not in processor.catalogue:  # format 1
+        processor.catalogue["conditions"] = Catalogue.from_dict(processor.catalogue).conditions
+    return loaded.to("cuda" if torch.cuda.is_available() else "cpu"), processor
 
 
 def open_checkpoint(

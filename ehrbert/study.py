@@ -74,6 +74,10 @@ class Study:
         """All that a model may be asked to forecast: the cohort's scored windows, and then those of the checks."""
         return self.cohort.windows + self.checks.windows
 
+    @cached_property
+    def asked_labels(self) -> np.ndarray:
+        return np.concatenate([self.cohort.labels, self.checks.labels])
+
     def rows_of(self, people: np.ndarray) -> np.ndarray:
         """The marked people's, among the windows that are `asked`."""
         return np.flatnonzero(people[self.asked.person])

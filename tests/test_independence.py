@@ -6,7 +6,9 @@ import pytest
 
 from ehrbert import EHRBertError
 from ehrbert.checkpoint import load_checkpoint
-from ehrbert.forecast.table import Forecaster
+from ehrbert.forecast.forecaster import Forecaster
+from ehrbert.forecast.outlook import Outlook
+from ehrbert.forecast.table import forecasts_table
 from ehrbert.readers import read
 from ehrbert.timeline.records import Records
 from tests.worlds import FORMATS, draw_world
@@ -27,7 +29,8 @@ def inputs_and_forecasts(checkpoint, source, person, as_of):
     except EHRBertError:
         return None
     records = Records.from_shards(data.shards(), processor.readings)
-    table, _ = Forecaster(model, processor, data.dated, as_of)(records, data.people)
+    forecaster = Forecaster(model, processor, data.dated, as_of)
+    table = forecasts_table(Outlook.of(forecaster, forecaster(records)[0], data.people))
     table = table[table["person_id"] == str(person)]
     if table["forecast"].isna().all():
         return None

@@ -13,10 +13,12 @@ from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GroupKFold, KFold
 
 from ehrbert.baselines.codes import CodeRidge
+from ehrbert.baselines.intervals import own_intervals
 from ehrbert.baselines.mixed import forecast_mixed
 from ehrbert.cohort.selection import Cohort
 from ehrbert.fitting.ridge import blocks, column_scales
 from ehrbert.fitting.vocabulary import InputSettings, fit_processor
+from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.study import Study
 from ehrbert.timeline.arrays import run_starts
@@ -29,6 +31,7 @@ SUMMARIES = {"measurements": 60, "codes": 300}
 MAX_PEOPLE = 100_000  # beyond this the fits no longer change, and only their cost grows
 RIDGE_PENALTIES = np.logspace(0, 6, 19)
 PEOPLE_AT_ONCE = 20_000  # who are forecast
+MOST_ERRORS = 20_000  # that the mixed model's intervals are made from
 TREE_DEPTHS, TREE_FOLDS, TREE_COLUMNS = (2, 4), 3, 80
 
 
@@ -43,21 +46,30 @@ class Problem:
     person: np.ndarray | None = None  # whose each row is, if some have several: tuning leaves those out together
 
 
-# A fitted baseline: from some people's summaries and last readings (NaN without one) to their forecasts.
-Forecast = Callable[[np.ndarray, np.ndarray], np.ndarray]
+@dataclass
+class Fit:
+    """A fitted baseline.
+
+    Args:
+        forecast: From some people's summaries and last readings (NaN without one) to their forecasts.
+        left_out: The forecasts of the problem's own people, by fits without them. None if they would be the same.
+    """
+
+    forecast: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    left_out: np.ndarray | None = None
 
 
-def mean(problem: Problem) -> Forecast:
+def mean(problem: Problem) -> Fit:
     usual = problem.labels.mean()
-    return lambda asked, last: np.full(len(asked), usual)
+    return Fit(lambda asked, last: np.full(len(asked), usual))
 
 
-def last_value(problem: Problem) -> Forecast:
+def last_value(problem: Problem) -> Fit:
     usual = problem.labels.mean()
-    return lambda asked, last: np.where(np.isnan(last), usual, last)
+    return Fit(lambda asked, last: np.where(np.isnan(last), usual, last))
 
 
-def ridge(problem: Problem) -> Forecast:
+def ridge(problem: Problem) -> Fit:
     """Leave-one-out error chooses the penalty, and how much more lightly the target's own history is penalised."""
     everyone, usual = np.arange(len(problem.labels)), problem.labels.mean()
     centre, scale = column_scales(problem.known, everyone)
@@ -73,15 +85,16 @@ def ridge(problem: Problem) -> Forecast:
         weight = np.where(problem.own, favour, 1.0)
         values, vectors = np.linalg.eigh(gram * weight * weight[:, None])
         vectors, shrink = weight[:, None] * vectors, 1 / (values[:, None] + RIDGE_PENALTIES)
-        coefficients, errors = (cross @ vectors)[:, None] * shrink, np.zeros(len(RIDGE_PENALTIES))
+        coefficients, left_out = (cross @ vectors)[:, None] * shrink, np.empty((len(everyone), len(RIDGE_PENALTIES)))
         axes = vectors.astype(np.float32)  # enough to choose by
         for rows, (block, labels) in zip(blocks(everyone), known, strict=True):
             scores, person = (block @ axes).astype(np.float64), None if problem.person is None else problem.person[rows]
             residuals = labels[:, None] - scores @ coefficients
-            errors += (_left_out(residuals, scores, shrink, 1 / len(everyone), person) ** 2).sum(axis=0)
-        fits.append((errors.min(), vectors @ coefficients[:, errors.argmin()]))
-    best = min(fits, key=lambda fit: fit[0])[1]
-    return lambda asked, last: usual + (asked - centre) / scale @ best
+            left_out[rows] = _left_out(residuals, scores, shrink, 1 / len(everyone), person)
+        chosen = (errors := (left_out**2).sum(axis=0)).argmin()
+        fits.append((errors[chosen], vectors @ coefficients[:, chosen], problem.labels - left_out[:, chosen]))
+    _, best, own = min(fits, key=lambda fit: fit[0])
+    return Fit(lambda asked, last: usual + (asked - centre) / scale @ best, own)
 
 
 def _left_out(
@@ -99,7 +112,7 @@ def _left_out(
     return residuals + own_residuals / count * leverage / (1 - leverage)
 
 
-def trees(problem: Problem) -> Forecast:
+def trees(problem: Problem) -> Fit:
     """Boosting from a line through the target's own history. Folds choose depth and rounds, and are averaged."""
     known, labels, own, usual = problem.known, problem.labels, problem.own, problem.labels.mean()
     line = RidgeCV(alphas=np.logspace(0, 4, 9)).fit(known[:, own].astype(np.float64), labels) if own.any() else None
@@ -112,11 +125,10 @@ def trees(problem: Problem) -> Forecast:
     relevance = np.abs(products) / (known.std(axis=0) + 1e-6)
     columns = np.argsort(-np.where(own, np.inf, relevance), kind="stable")[:TREE_COLUMNS]
     known, fits, folds = known[:, columns], [], KFold if problem.person is None else GroupKFold
+    splits = list(folds(TREE_FOLDS, shuffle=True, random_state=problem.seed).split(known, groups=problem.person))
     for depth in TREE_DEPTHS:
         models = []
-        for fit_rows, check_rows in folds(TREE_FOLDS, shuffle=True, random_state=problem.seed).split(
-            known, groups=problem.person
-        ):
+        for fit_rows, check_rows in splits:
             model = HistGradientBoostingRegressor(
                 learning_rate=0.06, max_iter=600, max_depth=depth, max_features=0.3, max_bins=63, l2_regularization=10,
                 early_stopping=True, n_iter_no_change=15, random_state=problem.seed,
@@ -125,18 +137,23 @@ def trees(problem: Problem) -> Forecast:
             models.append(model)
         fits.append(models)
     best = max(fits, key=lambda models: sum(model.validation_score_[-1] for model in models))
-    return lambda asked, last: start(asked) + np.mean([model.predict(asked[:, columns]) for model in best], axis=0)
+    left_out = labels - residual
+    for model, (_, check_rows) in zip(best, splits, strict=True):
+        left_out[check_rows] += model.predict(known[check_rows])
+    return Fit(
+        lambda asked, last: start(asked) + np.mean([one.predict(asked[:, columns]) for one in best], axis=0), left_out
+    )
 
 
-def regressor(estimator: Any, problem: Problem) -> Forecast:
+def regressor(estimator: Any, problem: Problem) -> Fit:
     """A user's scikit-learn regressor. It is cloned, and gets the seed if it has none."""
     model = clone(estimator)
     unseeded = [name for name, value in model.get_params().items() if name.endswith("random_state") and value is None]
     model.set_params(**dict.fromkeys(unseeded, problem.seed)).fit(problem.known, problem.labels)
-    return lambda asked, last: np.ravel(model.predict(asked))
+    return Fit(lambda asked, last: np.ravel(model.predict(asked)))
 
 
-BASELINES: dict[str, Callable[[Problem], Forecast]] = {
+BASELINES: dict[str, Callable[[Problem], Fit]] = {
     "mean": mean,
     "last_value": last_value,
     "ridge": ridge,
@@ -154,35 +171,52 @@ def forecast_baselines(
     settings: InputSettings,
     seed: int,
     estimators: Mapping[str, Any] | None = None,
-) -> dict[str, np.ndarray]:
+) -> dict[str, Forecasts]:
     """Fit on the people marked in `fitted`, and forecast `rows` of `study.asked`.
 
-    Returns [rows, targets] for each of `names` among SIMPLE_MODELS, and for each of the scikit-learn `estimators`.
+    Each of `names` among SIMPLE_MODELS gets intervals too. The scikit-learn `estimators` get none.
     """
     cohort, windows = study.cohort, study.asked[rows]
     processor = fit_processor(study, fitted, replace(settings, scaling="standard"))
     methods = {name: BASELINES[name] for name in names if name != MIXED}
     methods |= {name: partial(regressor, estimator) for name, estimator in (estimators or {}).items()}
-    forecasts = _from_summaries(cohort, processor, fitted, windows, methods, seed) if methods else {}
-    if MIXED in names:
-        forecasts[MIXED] = forecast_mixed(cohort, processor, fitted, windows, seed)
-    low, high = np.array([entry["range"] for entry in cohort.targets]).T
-    return {name: mean.clip(low, high) for name, mean in forecasts.items()}
+    known = np.flatnonzero(fitted[cohort.windows.person])
+    if len(known) > MAX_PEOPLE:
+        log.info("The baselines are fitted to %s of %s windows, drawn at random", f"{MAX_PEOPLE:,}", f"{len(known):,}")
+    shuffled = np.random.default_rng(seed).permutation(len(known))[:MAX_PEOPLE]
+    known, sample = np.sort(known[shuffled]), np.sort(np.argsort(np.argsort(shuffled))[:MOST_ERRORS])
+    means, own = _from_summaries(cohort, processor, fitted, known, windows, methods, seed) if methods else ({}, {})
+    if MIXED in names:  # it has so few parameters that its errors on its own people will do
+        both = forecast_mixed(cohort, processor, fitted, windows + cohort.windows[known[sample]], seed)
+        means[MIXED], own[MIXED] = both[: len(windows)], np.full((len(known), len(cohort.targets)), np.nan)
+        own[MIXED][sample] = both[len(windows) :]
+    ranges = np.array([entry["range"] for entry in cohort.targets]).T
+    forecasts = {name: Forecasts(mean.clip(*ranges)) for name, mean in means.items()}
+    has_reading, labels = ~np.isnan(cohort.labeller.last_readings(windows)), study.asked_labels[rows]
+    for name in names:
+        found, made = forecasts[name], np.full((3, *labels.shape), np.nan)
+        for target, errors in enumerate((cohort.labels[known] - own[name]).T):
+            if (some := ~np.isnan(errors)).any():
+                had_reading = ~np.isnan(cohort.last_readings[known[some], target])
+                asked = found.mean[:, target], has_reading[:, target], labels[:, target]
+                made[..., target] = own_intervals(errors[some], own[name][some, target], had_reading, asked)
+        made[:, windows.years != cohort.design.gap_years] = np.nan  # the errors are of that horizon
+        found.lower, found.upper, found.crps = made[0].clip(*ranges), made[1].clip(*ranges), made[2]
+    return forecasts
 
 
 def _from_summaries(
     cohort: Cohort,
     processor: EHRBertProcessor,
     fitted: np.ndarray,
+    known: np.ndarray,
     windows: Windows,
-    methods: Mapping[str, Callable[[Problem], Forecast]],
+    methods: Mapping[str, Callable[[Problem], Fit]],
     seed: int,
-) -> dict[str, np.ndarray]:
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Each method's forecasts of `windows`, and those of the cohort's `known` rows, which it is fitted to."""
     processor.summaries = {name: min(most, len(getattr(processor, name))) for name, most in SUMMARIES.items()}
-    known = np.flatnonzero(fitted[cohort.windows.person])
-    if len(known) > MAX_PEOPLE:
-        log.info("The baselines are fitted to %s of %s windows, drawn at random", f"{MAX_PEOPLE:,}", f"{len(known):,}")
-    known = np.sort(np.random.default_rng(seed).permutation(known)[:MAX_PEOPLE])
+    left_out = {name: np.full((len(known), len(cohort.targets)), np.nan) for name in methods}
     reads_codes = processor.codes and methods.keys() - {"mean", "last_value"}
     from_codes = CodeRidge.fit(processor, cohort, fitted, seed) if reads_codes else None
 
@@ -202,7 +236,13 @@ def _from_summaries(
         problem = Problem(table[np.ix_(labelled, varies)], cohort.labels[known[labelled], column], own[varies], seed)
         if len(person := cohort.windows.person[known[labelled]]) > len(np.unique(person)):
             problem.person = person
-        fits.append((column, varies, {name: method(problem) for name, method in methods.items()}))
+        made, last = {name: method(problem) for name, method in methods.items()}, cohort.last_readings[known[labelled]]
+        for name in made.keys() & BASELINES.keys():
+            fit = made[name]
+            left_out[name][labelled, column] = (
+                fit.forecast(problem.known, last[:, column]) if fit.left_out is None else fit.left_out
+            )
+        fits.append((column, varies, {name: fit.forecast for name, fit in made.items()}))
         del problem  # before the next one is made
 
     forecasts = {name: np.full((len(windows), len(cohort.targets)), np.nan) for name in methods}
@@ -216,7 +256,7 @@ def _from_summaries(
                 forecasts[name][some, column] = forecast(table[:, varies], last[some, column])
     for column, _, models in fits if "last_value" in methods else ():  # it holds at any horizon
         forecasts["last_value"][:, column] = models["last_value"](last, last[:, column])
-    return forecasts
+    return forecasts, left_out
 
 
 def _summaries(processor: EHRBertProcessor, records: Records, windows: Windows) -> np.ndarray:

@@ -38,6 +38,10 @@ Predictions = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Write each scored person's labels and forecasts to this CSV or Parquet file."),
 ]
+Years = Annotated[
+    str | None, typer.Option(help="Years ahead, such as 3 or 1,2,3. By default the model's gap.", metavar="Y[,Y...]")
+]
+OutFile = Annotated[Path, typer.Option(help="The CSV or Parquet file to write.", metavar="FILE", show_default=False)]
 AsOf = Annotated[
     str | None,
     typer.Option(
@@ -108,7 +112,7 @@ def with_options(panel: str, table: dict[str, tuple[Any, str, str]]) -> Callable
             options = options or {}
             for name, (kind, shape, _) in table.items():
                 if (value := arguments.pop(name)) is not None:
-                    options[name] = _pairs(flag(name), shape, value) if kind is dict else value
+                    options[name] = pairs_of(flag(name), shape, value) if kind is dict else value
             command(**arguments, options=options)
 
         parameters = [found for found in inspect.signature(command).parameters.values() if found.name != "options"]
@@ -120,7 +124,7 @@ def with_options(panel: str, table: dict[str, tuple[Any, str, str]]) -> Callable
     return decorate
 
 
-def _pairs(flag: str, shape: str, items: list[str]) -> dict[str, str]:
+def pairs_of(flag: str, shape: str, items: list[str]) -> dict[str, str]:
     pairs: dict[str, str] = {}
     for item in items:
         key, mark, value = map(str.strip, item.partition("="))

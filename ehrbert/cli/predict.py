@@ -1,18 +1,21 @@
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ehrbert.cli.options import AsOf, Model, Overwrite, Revision, Source, with_source_options
+from ehrbert.cli.options import AsOf, Model, OutFile, Overwrite, Revision, Source, Years, with_source_options
 
 
 @with_source_options
 def predict(
     model: Model,
     source: Source,
-    out: Annotated[Path, typer.Option(help="The CSV or Parquet file to write.", metavar="FILE", show_default=False)],
+    out: OutFile,
     as_of: AsOf = None,
-    years: Annotated[float | None, typer.Option(help="Years ahead. By default the model's gap, usually 3.")] = None,
+    years: Years = None,
+    draws: Annotated[
+        int | None, typer.Option(help="Write so many joint draws of all targets for each person instead.", metavar="N")
+    ] = None,
+    seed: Annotated[int, typer.Option(help="Of the draws.")] = 0,
     revision: Revision = None,
     overwrite: Overwrite = False,
     *,
@@ -22,6 +25,7 @@ def predict(
 
     Example: ehrbert predict run/model omop_export/ --out forecasts.csv --as-of 2024-01-01
     """
-    from ehrbert.commands.predict import forecast_source
+    from ehrbert.commands.forecasting import Question, answer
+    from ehrbert.commands.predict import layout_of
 
-    forecast_source(model, source, out, as_of=as_of, years=years, revision=revision, overwrite=overwrite, **options)
+    answer(Question(model, source, as_of, years, revision, options), layout_of(draws, seed), out, overwrite=overwrite)

@@ -1,16 +1,16 @@
-"""The catalogue of targets: their codes, units, plausible ranges and guideline bands."""
+"""The catalogue of targets: their codes, units, plausible ranges and guideline bands, and the conditions."""
 
-import copy
 import json
 import math
 import re
 import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ehrbert.errors import EHRBertError
+from ehrbert.events.conditions import conditions_of
 from ehrbert.events.spelling import spell_unit
 from ehrbert.events.targets import EVERY_MEASUREMENT
 
@@ -22,14 +22,16 @@ class Catalogue:
     """`targets` are forecast. `parts` (height, weight) are cleaned the same way, but only serve to derive a target.
 
     `missing` holds the user's codes for a missing value: by an entry's name, and under "*" for every measurement.
+    `conditions` are rules over the targets. They play no part in cleaning, nor in whether two catalogues are equal.
     """
 
     targets: list[dict[str, Any]]
     parts: list[dict[str, Any]]
     missing: dict[str, list[float]] = field(default_factory=dict)
+    conditions: list[dict[str, str]] = field(default_factory=list, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        return copy.deepcopy({"targets": self.targets, "parts": self.parts, "missing": self.missing})
+        return asdict(self)
 
     def with_missing(self, codes: Mapping[str, list[float]]) -> "Catalogue":
         """This catalogue with more codes for a missing value."""
@@ -43,7 +45,7 @@ class Catalogue:
     def from_dict(cls, content: dict[str, Any], *, name: str = "target catalogue") -> "Catalogue":
         """Check the entries and fill in what they leave out."""
         groups = {group: content.get(group, []) for group in ("targets", "parts")}
-        if unknown := sorted(set(content) - {*groups, "missing"}):
+        if unknown := sorted(set(content) - {*groups, "missing", "conditions"}):
             raise EHRBertError(f"{name}: unknown key {unknown[0]!r}; each target goes under [[targets]]")
         if not groups["targets"] or not all(_list_of(_is(dict))(entries) for entries in groups.values()):
             raise EHRBertError(f"{name}: needs at least one [[targets]] entry")
@@ -60,7 +62,28 @@ class Catalogue:
         for entry in entries:
             if entry["derive"] and not set(entry["derive"]["parts"]) <= {other["name"] for other in entries}:
                 raise EHRBertError(f"{name}: {entry['name']} is derived from a part that is not in the catalogue")
-        return catalogue
+        conditions = content["conditions"] if "conditions" in content else _default_conditions(targets)
+        return replace(catalogue, conditions=_checked_conditions(conditions, targets, name))
+
+
+def _checked_conditions(entries: Any, targets: list[dict[str, Any]], file: str) -> list[dict[str, str]]:
+    if not _list_of(_is(dict))(entries):
+        raise EHRBertError(f"{file}: each condition goes under [[conditions]]")
+    try:
+        conditions = conditions_of({"targets": targets, "conditions": entries})
+    except EHRBertError as error:
+        raise EHRBertError(f"{file}: {error}") from None
+    if len(conditions) < len(entries):
+        raise EHRBertError(f"{file}: two conditions have the same name")
+    return [condition.to_dict() for condition in conditions]
+
+
+def _default_conditions(targets: list[dict[str, Any]]) -> list[dict[str, str]]:
+    """As far as these are the default targets. In another unit, a rule's numbers would be wrong."""
+    default = load_catalogue().to_dict()
+    units = {entry["name"]: entry["unit"] for entry in default["targets"]}
+    same = [entry["name"] for entry in targets if units.get(entry["name"]) == entry["unit"]]
+    return [own.to_dict() for condition in conditions_of(default) if (own := condition.over(same)).clauses]
 
 
 def load_catalogue(path: Path | None = None) -> Catalogue:
@@ -73,12 +96,15 @@ def load_catalogue(path: Path | None = None) -> Catalogue:
     except RecursionError:
         raise EHRBertError(f"{path}: is nested too deeply to be a catalogue of targets") from None
     if content.pop("include_default", False):
-        own = Catalogue.from_dict(content, name=str(path)).to_dict()
-        names, default = {entry["name"] for entry in own["targets"] + own["parts"]}, load_catalogue().to_dict()
+        default, conditions = load_catalogue().to_dict(), content.pop("conditions", [])
+        own = Catalogue.from_dict(content, name=str(path)).to_dict() if content else default
+        names = {entry["name"] for entry in own["targets"] + own["parts"]}
         content = own | {
             group: [entry for entry in default[group] if entry["name"] not in names] + own[group]
             for group in ("targets", "parts")
         }
+        added = _checked_conditions(conditions, content["targets"], str(path))
+        content["conditions"] = list({e["name"]: e for e in _default_conditions(content["targets"]) + added}.values())
     return Catalogue.from_dict(content, name=str(path))
 
 

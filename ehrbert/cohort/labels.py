@@ -3,6 +3,7 @@
 import numpy as np
 
 from ehrbert.timeline.arrays import expand, means_by_key, run_starts
+from ehrbert.timeline.latest import TargetReadings
 from ehrbert.timeline.records import Records
 from ehrbert.timeline.windows import YEAR, Windows, timeline_key
 
@@ -11,19 +12,12 @@ def days(years: np.ndarray | float) -> np.ndarray:
     return np.rint(np.multiply(years, YEAR)).astype(np.int64)
 
 
-class Labels:
+class Labels(TargetReadings):
     """The targets' readings in any windows of some records."""
 
     def __init__(self, records: Records, codes: list[str], window_years: float) -> None:
-        place = {code: index for index, code in enumerate(codes)}
-        self.records, self.size, self.window_years = records, len(codes), window_years
-        self.target_of_item = np.array([place.get(code, -1) for code, _, _ in records.items], dtype=np.int16)
-
-    def readings(self, part: Records) -> tuple[np.ndarray, np.ndarray]:
-        """The events of a part of the records that are readings of a target, and their targets."""
-        target = self.target_of_item.take(part.item)
-        events = np.flatnonzero((target >= 0) & ~np.isnan(part.value))
-        return events, target[events]
+        super().__init__(records, codes)
+        self.window_years = window_years
 
     def last_days(self) -> np.ndarray:
         """Each person's last day with a reading of any target; NaN for someone with none."""
@@ -41,7 +35,7 @@ class Labels:
         keys, target, value = self.daily(part)
         ends = (windows.cutoff + days(windows.years + past) for past in (0, self.window_years))
         window, row = expand(*(np.searchsorted(keys, timeline_key(windows.person, end), side="right") for end in ends))
-        return self._means(window * self.size + target[row], value[row], len(windows))
+        return self.means(window * self.size + target[row], value[row], len(windows))
 
     def daily(self, part: Records) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The timeline key, target and mean of each day's readings of a target, so that a day counts once."""
@@ -52,18 +46,4 @@ class Labels:
 
     def last_readings(self, windows: Windows) -> np.ndarray:
         """[windows, targets]: the mean of each target's last day with a reading by the cut-off, NaN without one."""
-        values = np.empty((len(windows), self.size))
-        for rows, part, own in self.records.parts(windows):
-            events, target = self.readings(part)
-            window, row = expand(*own.slices(timeline_key(part.person[events], part.day[events])))
-            cell, day = window * self.size + target[row], part.day[events[row]]
-            last = np.full(len(rows) * self.size, np.iinfo(day.dtype).min, day.dtype)
-            np.maximum.at(last, cell, day)
-            latest = np.flatnonzero(day == last[cell])
-            values[rows] = self._means(cell[latest], part.value[events[row[latest]]], len(rows))
-        return values
-
-    def _means(self, cell: np.ndarray, value: np.ndarray, windows: int) -> np.ndarray:
-        total, count = (np.bincount(cell, weights, windows * self.size) for weights in (value, None))
-        means = np.divide(total, count, out=np.full(len(count), np.nan), where=count > 0)
-        return means.reshape(windows, self.size).round(5)  # a sum's rounding must not tip a mean of 130 below 130
+        return self.latest(windows)[0]

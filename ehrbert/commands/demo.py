@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 
 from ehrbert.commands.predict import predict
+from ehrbert.commands.risks import risks
 from ehrbert.commands.simulate import simulate
 from ehrbert.commands.train import train
 from ehrbert.output import progress_folder, staged_folder
@@ -46,9 +47,11 @@ def demo(out: str | os.PathLike[str] = "ehrbert-demo", *, patients: int = PATIEN
                 simulate(export, patients=patients, seed=seed)
             metrics = train(export, run, seed=seed, overwrite=True)
             predict(run / "model", export, folder / "forecasts.csv")
+            risks(run / "model", export, folder / "risks.csv")
         finally:
             log.removeFilter(name_final_place)
         shutil.copytree(run, folder, dirs_exist_ok=True)
         shutil.copytree(export, folder / export.name)
-    log.info("%s\nThe model, metrics.csv, report.html and forecasts.csv are in %s", SYNTHETIC, out)
+    log.info("%s\nThe model, metrics.csv, forecasts.csv and risks.csv are in %s", SYNTHETIC, out)
+    log.info("To see who will cross, open %s", out / "report.html")
     return metrics

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -136,8 +137,7 @@ def score_site(
         raise EHRBertError(f"{study.data.name}: no {who} has a label for the model's targets ({', '.join(targets)})")
 
     def forecast() -> Forecasts:
-        found = forecast_cohort(model, processor, study, rows, "ehrbert")["ehrbert"]
-        return Forecasts(np.where(wanted, found.mean, np.nan), found.lower, found.upper, found.probabilities)
+        return forecast_cohort(model, processor, study, rows, "ehrbert")["ehrbert"].only(wanted)
 
     forecasts, changed = {"ehrbert": forecast()}, {}
     if settings["recalibrate"]:
@@ -152,8 +152,8 @@ def score_site(
         processor.calibration |= changed
         model.config.update(with_people(model.config, study))
         forecasts["recalibrated"] = forecast()
-    for name, mean in site_baselines(study, fold, rows, settings["seed"]).items():
-        forecasts[name] = Forecasts(np.where(wanted, mean, np.nan))
+    for name, found in site_baselines(study, fold, rows, settings["seed"]).items():
+        forecasts[name] = found.only(wanted)
 
     without = {
         "recalibrated" if changed else "ehrbert": forecast_without_each(
@@ -169,31 +169,30 @@ def score_site(
     return experiment
 
 
-def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) -> dict[str, Forecasts]:
     """Forecasts for `rows` of `study.asked`, each from baselines that were fitted to the people of the other folds.
 
-    A target with too few labels for that in any fold gets only the mean and the last value.
+    A target with too few labels for that in any fold gets only the mean and the last value, without intervals.
     """
     log.info("Fitting the baselines")
     cohort, windows = study.cohort, study.asked[rows]
-    labels = np.concatenate([cohort.labels, study.checks.labels])[rows]
-    forecasts = {name: np.full(labels.shape, np.nan) for name in SIMPLE_MODELS}
+    labels, parts = study.asked_labels[rows], ("mean", "lower", "upper", "crps")
+    arrays = {name: {part: np.full(labels.shape, np.nan) for part in parts} for name in SIMPLE_MODELS}
     for number in np.unique(fold[windows.person]):
         here, is_other = fold[windows.person] == number, fold[cohort.windows.person] != number
         others = pd.DataFrame(cohort.labels[is_other])
         by_person = others.groupby(cohort.windows.person[is_other]).last()
         if ((by_person.count() >= MIN_LABELS) & (by_person.nunique() > 1)).any():
-            for name, mean in forecast_baselines(
-                study, fold != number, rows[here], SIMPLE_MODELS, FORECAST, seed
-            ).items():
-                forecasts[name][here] = mean
-        forecasts["mean"][here] = others.mean().to_numpy()
+            fits = forecast_baselines(study, fold != number, rows[here], SIMPLE_MODELS, FORECAST, seed)
+            for name, part in product(SIMPLE_MODELS, parts):
+                arrays[name][part][here] = getattr(fits[name], part)
+        arrays["mean"]["mean"][here] = others.mean().to_numpy()
     last = cohort.labeller.last_readings(windows)
-    forecasts["last_value"] = np.where(np.isnan(last), forecasts["mean"], last)
+    arrays["last_value"]["mean"] = np.where(np.isnan(last), arrays["mean"]["mean"], last)
     is_scored = (rows < len(cohort.windows))[:, None] & ~np.isnan(labels)
-    for mean in forecasts.values():  # a gap in one would take those people out of every model's score
-        mean[:, (np.isnan(mean) & is_scored).any(axis=0)] = np.nan
-    return {name: mean for name, mean in forecasts.items() if not np.isnan(mean).all()}
+    for own, part in product(arrays.values(), parts):  # a gap would take those people out of every model's score
+        own[part][:, (np.isnan(own[part]) & is_scored).any(axis=0)] = np.nan
+    return {name: Forecasts.of(own) for name, own in arrays.items() if not np.isnan(own["mean"]).all()}
 
 
 def _before_and_after(experiment: Experiment, changed: dict[str, dict[str, Any]]) -> pd.DataFrame:

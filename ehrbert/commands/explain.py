@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from ehrbert.checkpoint import Model
-from ehrbert.commands.predict import open_inputs
+from ehrbert.commands.forecasting import Question, open_inputs
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.explanation import explain_person
 from ehrbert.evaluation.provenance import is_simulated
@@ -46,7 +46,10 @@ def explain(
     if path and path.suffix.lower() not in (".html", ".htm"):
         raise EHRBertError(f"{path}: the explanation is a web page, so its name must end in .html")
     with staged_file(path, overwrite=overwrite, is_earlier=is_person_page) if path else nullcontext() as staged:
-        forecaster, data, index = open_inputs(model, source, staged and staged.parent, as_of, years, revision, options)
+        question = Question(model, source, as_of, years, revision, options)
+        forecaster, data, index = open_inputs(question, staged and staged.parent)
+        if len(forecaster.horizons) > 1:
+            raise EHRBertError("--years: one horizon is explained at a time")
         found = explain_person(forecaster, data, str(person).strip(), index)
         found.attributions.insert(4, "event", list(map(event_text, found.attributions.itertuples())))
         if staged:

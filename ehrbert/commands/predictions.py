@@ -16,11 +16,13 @@ from ehrbert.spreadsheet import column_names, write_in_parts
 
 log = logging.getLogger("ehrbert")
 COLUMNS = ["person_id", "as_of", "age", "fold", "model", "target", "unit", "label", "last_value"]
-COLUMNS += ["forecast", "lower", "upper"]
+COLUMNS += ["forecast", "lower", "upper", "crps"]
 ROWS_AT_ONCE = 10_000  # scored ones
 RESULT_FILES = (
     "metrics",
     "thresholds",
+    "conditions",
+    "decision_curves",
     "folds",
     "cohort",
     "followup",
@@ -68,12 +70,12 @@ def _tables(experiment: Experiment) -> Iterator[pd.DataFrame]:
     for start in range(0, max(len(windows), 1), ROWS_AT_ONCE):
         some = slice(start, start + ROWS_AT_ONCE)
         labels, found = experiment.labels[some], [forecasts[some] for forecasts in experiment.forecasts.values()]
-        mean, lower, upper = (
+        mean, *others = (
             np.stack(
                 [np.full(labels.shape, np.nan) if (values := getattr(one, part)) is None else values for one in found],
                 axis=2,
             )
-            for part in ("mean", "lower", "upper")
+            for part in ("mean", "lower", "upper", "crps")
         )
         cells = row, target, model = np.nonzero(~np.isnan(mean + labels[..., None]))
         row = row + start
@@ -85,6 +87,6 @@ def _tables(experiment: Experiment) -> Iterator[pd.DataFrame]:
             *(names.array.take(place) for names, place in ((models, model), (targets, target), (units, target))),
             experiment.labels[row, target],
             last[row, target],
-            *(values[cells] for values in (mean, lower, upper)),
+            *(values[cells] for values in (mean, *others)),
         ]
         yield pd.DataFrame(dict(zip(COLUMNS, columns, strict=True)))

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from ehrbert.evaluation.attrition import followup_table
+from ehrbert.evaluation.crossing import crossing_tables, crossings_of
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.findings import gather_findings
 from ehrbert.evaluation.sensitivity import sensitivity_scores
@@ -16,9 +17,9 @@ log = logging.getLogger("ehrbert")
 
 
 def write_results(experiment: Experiment, folder: Path) -> None:
-    tables = {
+    crossings = crossings_of(experiment)
+    tables = crossing_tables(crossings) | {
         "metrics": experiment.metrics,
-        "thresholds": experiment.thresholds,
         "cohort": experiment.study.cohort.flow,
         "followup": followup_table(experiment),
         "sensitivity": sensitivity_scores(experiment),
@@ -28,7 +29,7 @@ def write_results(experiment: Experiment, folder: Path) -> None:
     for name, table in (tables | {"audit": experiment.study.audit}).items():
         write_csv(table, folder / f"{name}.csv")
     checkpoint = folder / "model" if (folder / "model").is_dir() else None
-    findings = gather_findings(experiment, tables["sensitivity"], checkpoint)
+    findings = gather_findings(experiment, tables["sensitivity"], crossings, checkpoint)
     write_report(findings, folder)
     if checkpoint:
         write_card(findings, checkpoint)

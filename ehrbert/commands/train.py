@@ -23,7 +23,6 @@ from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.importance import forecast_without_each, sample_rows
 from ehrbert.evaluation.overlap import Overlap, find_overlap, with_people
-from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.model.base import EHRBertPreTrainedModel
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import progress_folder, scratch_folder, staged_folder
@@ -162,8 +161,8 @@ def score_held_out(study: Study, fitted: Fitted, plan: TrainingPlan) -> Experime
     is_held_out, seed = study.split == HELD_OUT, settings["seed"]
     rows = study.rows_of(is_held_out)
     forecasts = forecast_cohort(fitted.model, fitted.processor, study, rows, name)
-    for baseline, mean in forecast_baselines(study, ~is_held_out, rows, SIMPLE_MODELS, recipe, seed).items():
-        forecasts[baseline] = Forecasts(np.where(np.isnan(forecasts[name].mean), np.nan, mean))
+    for baseline, found in forecast_baselines(study, ~is_held_out, rows, SIMPLE_MODELS, recipe, seed).items():
+        forecasts[baseline] = found.only(~np.isnan(forecasts[name].mean))
     without = {name: forecast_without_each(fitted.model, fitted.processor, study, sample_rows(study, is_held_out))}
     curves, config = fitted.curves.assign(model=name, fold=0), fitted.model.config
     return Experiment.of(

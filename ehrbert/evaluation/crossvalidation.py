@@ -73,8 +73,8 @@ class CrossValidation:
             if simple := [name for name in missing if name in SIMPLE_MODELS]:
                 log.info("Fold %d of %d: %s", fold + 1, len(self.folds), ", ".join(simple))
                 found = forecast_baselines(study, split != HELD_OUT, rows, simple, recipes[simple[0]], seed)
-                for name, mean in found.items():
-                    _save(self._path(name, fold, recipes[name]), Forecasts(mean))
+                for name, own in found.items():
+                    _save(self._path(name, fold, recipes[name]), own)
             for name in (name for name in missing if name not in SIMPLE_MODELS):
                 log.info("Fold %d of %d: %s", fold + 1, len(self.folds), name)
                 fitted = _fit(build_task(study, split, recipes[name], seed), self.progress / str(fold))
@@ -107,9 +107,7 @@ class CrossValidation:
             ):  # a fold lacks the thresholds of a target it did not learn
                 parts = [arrays.get(key, np.full(arrays["mean"].shape, np.nan)) for arrays in saved]
                 pooled[key] = _joined(parts, self.fold_of_row)
-            forecasts[name] = Forecasts(
-                pooled.pop("mean"), pooled.pop("lower", None), pooled.pop("upper", None), pooled
-            )
+            forecasts[name] = Forecasts.of(pooled)
         return forecasts, pd.concat(curves, ignore_index=True), without
 
     def of_estimators(self, estimators: dict[str, Any], settings: Recipe) -> dict[str, Forecasts]:
@@ -119,7 +117,7 @@ class CrossValidation:
             log.info("Fold %d of %d: %s", fold + 1, len(self.folds), ", ".join(estimators))
             fitted, rows = self.fold != fold, np.flatnonzero(self.fold_of_row == fold)
             found.append(forecast_baselines(self.study, fitted, rows, [], settings, self.seed, estimators))
-        return {name: Forecasts(_joined([means[name] for means in found], self.fold_of_row)) for name in estimators}
+        return {name: Forecasts(_joined([own[name].mean for own in found], self.fold_of_row)) for name in estimators}
 
     def _load(self, name: str, fold: int, recipe: Recipe) -> dict[str, np.ndarray]:
         with np.load(self._path(name, fold, recipe)) as saved:
@@ -146,6 +144,5 @@ def _fit(task: Task, progress: Path) -> Fitted:
 
 
 def _save(path: Path, found: Forecasts, **more: Any) -> None:
-    arrays = {"mean": found.mean, "lower": found.lower, "upper": found.upper, **(found.probabilities or {}), **more}
     with durable_file(path) as file:
-        np.savez(file, **{key: values for key, values in arrays.items() if values is not None})
+        np.savez(file, **dict[str, Any](found.arrays(), **more))

@@ -10,9 +10,9 @@ import pandas as pd
 from ehrbert.baselines.tabular import SIMPLE_MODELS
 from ehrbert.evaluation.description import Description
 from ehrbert.evaluation.disclosure import Disclosure
-from ehrbert.evaluation.metrics import bootstrap_rmse, mean_gain, named, regression_scores, threshold_scores
+from ehrbert.evaluation.metrics import bootstrap_rmse, mean_gain, mean_with_interval, named, regression_scores
 from ehrbert.evaluation.overlap import Overlap
-from ehrbert.forecast.forecasts import Forecasts, thresholds_of
+from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
 from ehrbert.study import Study
 from ehrbert.timeline.arrays import run_starts
@@ -124,16 +124,16 @@ class Experiment:
         everyone = self.study.cohort.labels[:, target]
         scores = regression_scores(found.mean[chosen, target], label, np.nanmax(everyone) - np.nanmin(everyone))
         scores["people"] = int(run_starts(self.person[chosen][~np.isnan(label)]).sum())
-        scores |= {"coverage": np.nan, "interval_width": np.nan}
+        scores |= dict.fromkeys(("coverage", "interval_width", "crps"), np.nan)
         if found.lower is not None and found.upper is not None and scores["n"]:
             observed = ~np.isnan(label)
             lower, upper, label = (
                 values[observed] for values in (found.lower[chosen, target], found.upper[chosen, target], label)
             )
-            scores |= {
-                "coverage": ((lower <= label) & (label <= upper)).mean(),
-                "interval_width": (upper - lower).mean(),
-            }
+            if not np.isnan(width := (upper - lower).mean()):
+                scores |= {"coverage": ((lower <= label) & (label <= upper)).mean(), "interval_width": width}
+            if found.crps is not None:
+                scores["crps"] = found.crps[chosen, target][observed].mean()
         return {"model": model, "target": entry["name"], "unit": entry["unit"]} | scores
 
     @cached_property
@@ -150,7 +150,7 @@ class Experiment:
     def metrics(self) -> pd.DataFrame:
         """Pooled over folds. `difference` is a model's RMSE less the best baseline's, with a paired 95% interval.
 
-        `over_ehrbert` is the same against the default model.
+        `over_ehrbert` is the same against the default model. `crps_difference` is against the best CRPS of a baseline.
         """
         rows = []
         for target, label in enumerate(self.labels.T):
@@ -161,6 +161,7 @@ class Experiment:
             draws = dict(zip(models, bootstrap_rmse(errors[known], person=self.person[known]).T, strict=True))
             scores = {model: self.scores(model, target) for model in models}
             best = min((m for m in models if m in SIMPLE_MODELS), key=lambda m: scores[m]["rmse"], default=None)
+            self._compare_crps(scores, target)
             for model, row in scores.items():
                 row |= dict(zip(("rmse_low", "rmse_high"), np.quantile(draws[model], [0.025, 0.975]), strict=True))
                 if best is not None:
@@ -172,6 +173,14 @@ class Experiment:
                 rows.append(row)
         spread = self.folds.groupby(["model", "target"])[["rmse", "mae", "r2", "minmax_rmse"]].std().add_suffix("_sd")
         return _in_order(rows).join(spread, on=["model", "target"])
+
+    def _compare_crps(self, scores: dict[str, dict[str, Any]], target: int) -> None:
+        known = ~np.isnan(self.labels[:, target])
+        each = {m: self.forecasts[m].arrays()["crps"][known, target] for m, row in scores.items() if row["crps"] >= 0}
+        best = min(each.keys() & SIMPLE_MODELS, key=lambda model: (scores[model]["crps"], model), default=None)
+        for model in each if best and len(np.unique(self.person[known])) > 1 else ():
+            difference = mean_with_interval(each[model] - each[str(best)], np.ones(known.sum()), self.person[known])
+            scores[model] |= {"crps_baseline": best} | named("crps_difference", difference)
 
     def transformer_gain(self, targets: list[str]) -> tuple[float, float, float] | None:
         """The share of RMSE that the transformer takes away, as a mean over `targets`, and its paired 95% interval."""
@@ -188,38 +197,6 @@ class Experiment:
         """Marks the scored people to whom the thresholds apply."""
         cohort = self.study.cohort
         return cohort.records.age(cohort.windows[self.rows]) >= ADULT_AGE
-
-    def normal_today(self, target: int) -> np.ndarray:
-        """Marks the scored people whose last reading by the cut-off was beyond none of the target's thresholds."""
-        last = self.study.cohort.last_readings[self.rows, target]
-        beyond = [threshold.is_beyond(last) for threshold in thresholds_of(self.study.cohort.targets[target])]
-        return ~np.logical_or.reduce([np.isnan(last), *beyond])
-
-    @cached_property
-    def thresholds(self) -> pd.DataFrame:
-        """Scores of each threshold's probability, among all adults and among those who are normal today."""
-        rows = []
-        for target, (entry, label) in enumerate(zip(self.study.cohort.targets, self.labels.T, strict=True)):
-            observed = ~np.isnan(label) & self.adults
-            groups = {"everyone": observed, "normal today": observed & self.normal_today(target)}
-            for model in self.models_of(target):
-                probabilities = self.forecasts[model].probabilities or {}
-                for threshold in thresholds_of(entry):
-                    for people, chosen in groups.items():
-                        if threshold.column in probabilities and chosen.any():
-                            scores = threshold_scores(
-                                probabilities[threshold.column][chosen, target], threshold.is_beyond(label[chosen])
-                            )
-                            rows.append(
-                                {
-                                    "model": model,
-                                    "target": entry["name"],
-                                    "threshold": threshold.column,
-                                    "people": people,
-                                }
-                                | scores
-                            )
-        return pd.DataFrame(rows, columns=None if rows else ["model", "target", "threshold", "people"])
 
 
 def paired_labels(labels: np.ndarray, forecasts: dict[str, Forecasts]) -> np.ndarray:

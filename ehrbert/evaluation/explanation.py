@@ -12,10 +12,14 @@ import pyarrow as pa
 from ehrbert.cohort.labels import Labels
 from ehrbert.errors import EHRBertError
 from ehrbert.evaluation.attribution import attribute
+from ehrbert.events.conditions import Condition, Rules, conditions_of
 from ehrbert.events.schema import SCHEMA
 from ehrbert.features.tokens import Readings
 from ehrbert.forecast.calibration import Calibration
-from ehrbert.forecast.table import Forecaster
+from ehrbert.forecast.forecaster import Forecaster
+from ehrbert.forecast.outlook import Outlook
+from ehrbert.forecast.risks import risks_table
+from ehrbert.forecast.table import forecasts_table
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.prepared import Prepared
 from ehrbert.readers.index import IndexFile
@@ -39,6 +43,8 @@ class Explanation:
     window_years: float
     history: pd.DataFrame  # target, time, value
     forecasts: pd.DataFrame  # as `predict` gives them, at each horizon
+    conditions: list[Condition]  # as far as the model has their targets
+    risks: pd.DataFrame | None  # as `risks` gives them, if it has any
     attributions: pd.DataFrame
     unknown_events: int
 
@@ -46,7 +52,7 @@ class Explanation:
 def explain_person(
     forecaster: Forecaster, data: Prepared, person_id: str, index: IndexFile | None = None
 ) -> Explanation:
-    model, processor, years, dated = forecaster.model, forecaster.processor, forecaster.ahead, data.dated
+    model, processor, years, dated = forecaster.model, forecaster.processor, forecaster.horizons[0], data.dated
     person, events = _find(data, person_id)
     records = Records.from_events(events, processor.readings)
     if index is not None:
@@ -55,13 +61,13 @@ def explain_person(
             raise EHRBertError(f"{index.name}: --person: has no row of this person that can be placed in their record")
         records, window = times[rows[[times.time[rows].argmax()]]].copies(records, years)
         forecaster = replace(forecaster, as_of=window.cutoff)
-    asked, counts = forecaster(records, person)
+    computed, counts = forecaster(records)
+    asked = forecasts_table(outlook := Outlook.of(forecaster, computed, person))
     if asked["forecast"].isna().all():
         raise EHRBertError(f"{data.name}: this person has no forecast: {asked['note'].iloc[0]}")
-    others = [
-        replace(forecaster, years=horizon)(records, person)[0]
-        for horizon in _horizons(forecaster.calibration) - {years}
-    ]
+    ahead = replace(forecaster, years=[years, *_horizons(forecaster.calibration)])
+    trajectory = forecasts_table(Outlook.of(ahead, ahead(records)[0], person))
+    rules = Rules(conditions_of(processor.catalogue), processor.target_names)
     window = records.windows_as_of(forecaster.as_of, years, dated=dated)
     [(_, records, _)] = records.histories(window)
     readings = processor.concepts.read(records)
@@ -77,7 +83,7 @@ def explain_person(
             table = row[["person_id", "as_of", "target", "years"]].merge(table, how="cross")
             totals = {
                 "unit": row["unit"].item(),
-                "baseline": found.baseline[number],
+                "baseline": row["forecast"].item() - found.values[:, number].sum(),  # it takes up the rounding
                 "forecast": row["forecast"].item(),
             }
             tables.append(table.assign(**totals))
@@ -99,7 +105,9 @@ def explain_person(
         years=years,
         window_years=processor.windows["window_years"],
         history=pd.DataFrame(history),
-        forecasts=pd.concat([asked, *others]).sort_values("years", kind="stable"),
+        forecasts=pd.concat([asked, trajectory[trajectory["years"] != years]]).sort_values("years", kind="stable"),
+        conditions=rules.conditions,
+        risks=risks_table(outlook) if rules.clauses else None,
         attributions=pd.concat(tables, ignore_index=True),
         unknown_events=counts["unknown_events"],
     )

@@ -14,19 +14,23 @@ from ehrbert.cohort.design import Design
 from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.evaluation import attrition, provenance
 from ehrbert.evaluation import people as described
+from ehrbert.evaluation.crossing import Crossing
 from ehrbert.evaluation.disclosure import Disclosure
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.importance import input_effects
 from ehrbert.evaluation.overlap import Overlap
+from ehrbert.evaluation.prevention import Prevention
 from ehrbert.evaluation.reliability import calibration_points, calibration_scores, threshold_tables
 from ehrbert.evaluation.sensitivity import FORWARD
 from ehrbert.evaluation.subgroups import subgroup_scores
+from ehrbert.events.conditions import ANY, ANY_LABEL
 from ehrbert.features.tokens import CODED_INPUTS
 from ehrbert.training.presets import NO_TRANSFORMER
 
 SCORES = ["model", "target", "people", "n", "rmse", "rmse_low", "rmse_high", "rmse_sd", "mae", "r2", "interval_width"]
 SCORES += ["best_baseline", "ratio", "difference", "difference_low", "difference_high"]
 SCORES += ["over_ehrbert", "over_ehrbert_low", "over_ehrbert_high"]
+SCORES += ["crps", "crps_baseline", "crps_difference", "crps_difference_low", "crps_difference_high"]
 SHAPE = ("head", "num_hidden_layers", "hidden_size", "max_tokens")
 CALIBRATION = ["bias", "bias_margin", "slope", "slope_margin", "coverage", "coverage_floor"]
 
@@ -77,6 +81,8 @@ class Findings:
     calibration: pd.DataFrame
     thresholds: pd.DataFrame
     threshold_points: pd.DataFrame
+    conditions: dict[str, str]  # their labels, by name
+    prevention: Prevention
     subgroups: pd.DataFrame
     curves: pd.DataFrame
     site: dict[str, pd.DataFrame]
@@ -86,15 +92,17 @@ class Findings:
         return self.featured[-1]
 
 
-def gather_findings(experiment: Experiment, sensitivity: pd.DataFrame, checkpoint: Path | None = None) -> Findings:
-    """`sensitivity` is the experiment's `sensitivity_scores`."""
+def gather_findings(
+    experiment: Experiment, sensitivity: pd.DataFrame, crossings: list[Crossing], checkpoint: Path | None = None
+) -> Findings:
+    """From an experiment, its `sensitivity_scores` and its `crossings_of`."""
     study, data, cohort = experiment.study, experiment.study.data, experiment.study.cohort
     rules, metrics, scored = experiment.disclosure, _metrics(experiment), len(np.unique(experiment.person))
     forward = study.checks.eligible[experiment.is_scored[study.checks.eligible.person]]
     ranking = _ranking(experiment, metrics)
     featured = _featured(list(experiment.forecasts), ranking)
     targets = [cohort.target_names.index(name) for name in metrics["target"][metrics["model"] == featured[-1]]]
-    thresholds, threshold_points = threshold_tables(experiment, featured[-1], targets)
+    thresholds, threshold_points = threshold_tables(crossings, featured[-1], rules)
     # Codes and units are left out: a rare one is free text, which could name someone.
     read = data.target_audit[~data.target_audit["outcome"].str.startswith("not mapped")]
     target_audit = read.groupby(["target", "outcome"], sort=False, as_index=False)["rows"].sum()
@@ -142,6 +150,8 @@ def gather_findings(experiment: Experiment, sensitivity: pd.DataFrame, checkpoin
         calibration=calibration_points(experiment, featured, targets),
         thresholds=thresholds,
         threshold_points=threshold_points,
+        conditions={entry["name"]: entry["label"] for entry in data.catalogue.conditions} | {ANY: ANY_LABEL},
+        prevention=Prevention.of(crossings, featured[-1], rules),
         subgroups=subgroup_scores(experiment, featured[-1], targets),
         curves=curves.dropna(subset="epoch").round({"epoch": 2}),
         site=_site(rules, experiment.site),

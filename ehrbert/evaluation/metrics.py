@@ -66,18 +66,36 @@ def mean_gain(errors: np.ndarray, others: np.ndarray, person: np.ndarray | None 
     return float(gains[0]), float(low), float(high)
 
 
-def threshold_scores(probability: np.ndarray, beyond: np.ndarray) -> dict[str, float]:
-    """Discrimination and calibration of the probability of being beyond a threshold."""
-    from sklearn.metrics import roc_auc_score
+def auroc_influence(probability: np.ndarray, case: np.ndarray) -> tuple[float, np.ndarray]:
+    """The area under the ROC curve, and each row's part in its error, as in DeLong's method. Ties count half."""
+    influence = np.empty(len(case))
+    for side, sign in ((~case, -1), (case, 1)):
+        others = np.sort(probability[~side])
+        above = sum(np.searchsorted(others, probability[side], end) for end in ("left", "right")) / 2 / len(others)
+        influence[side] = sign * (above - np.mean(above)) / side.sum()
+    return float(np.mean(above)), influence
 
-    order = np.argsort(probability, kind="stable")
-    tenths = np.array_split((probability - beyond)[order], 10)
-    return {
-        "n": len(beyond),
-        "events": int(beyond.sum()),
-        "observed": float(beyond.mean()),
-        "expected": float(probability.mean()),
-        "auroc": float(roc_auc_score(beyond, probability)) if 0 < beyond.sum() < len(beyond) else np.nan,
-        "brier": float(np.mean((probability - beyond) ** 2)),
-        "calibration_error": float(sum(abs(tenth.sum()) for tenth in tenths) / len(beyond)),
-    }
+
+def with_interval(value: float, influence: np.ndarray, person: np.ndarray) -> np.ndarray:
+    """A score and the ends of its 95% interval, from each row's `influence` on it. A person's rows go together."""
+    return value + np.array([0, -Z, Z]) * np.linalg.norm(by_person(influence, person))
+
+
+def calibration_error(probability: np.ndarray, case: np.ndarray) -> float:
+    """The mean distance of the share of cases from the mean probability, over tenths by probability."""
+    tenths = np.array_split((probability - case)[np.argsort(probability, kind="stable")], 10)
+    return float(sum(abs(tenth.sum()) for tenth in tenths) / len(case))
+
+
+def contacted(probability: np.ndarray, share: float) -> np.ndarray:
+    """How far each row is among the `share` with the highest probability. Those who tie at the edge count in part."""
+    size = max(round(share * len(probability)), 1)
+    edge = np.partition(probability, -size)[-size]
+    return (probability > edge) + (probability == edge) * (size - (probability > edge).sum()) / (
+        probability == edge
+    ).sum()
+
+
+def net_benefit(acted_on: np.ndarray, case: np.ndarray, cut: np.ndarray) -> np.ndarray:
+    """Vickers and Elkin's, at each `cut`, from who is `acted_on` there [cuts, rows]."""
+    return (acted_on @ case.astype(float) - acted_on @ (1.0 - case) * cut / (1 - cut)) / len(case)

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ehrbert.evaluation.crossing import EVERYONE, Crossing
 from ehrbert.evaluation.disclosure import MIN_CELL, Disclosure, Ledger
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.metrics import mean_with_interval
-from ehrbert.forecast.forecasts import thresholds_of
 
 MOST_GROUPS = 10
 
@@ -58,47 +58,29 @@ def _pairs(experiment: Experiment, model: str, target: int) -> tuple[np.ndarray,
     return forecast[observed].astype(float), label[observed], experiment.person[observed]
 
 
-def threshold_tables(experiment: Experiment, model: str, targets: list[int]) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """The scores of each threshold that may be published, and the points of its calibration curve.
+def threshold_tables(crossings: list[Crossing], model: str, rules: Disclosure) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """The scores among all adults of each threshold that may be published, and the points of its calibration curve.
 
-    A target's thresholds share a ledger, since two of them give the number of people between. People who are normal
-    today are scored only on thresholds that everyone is scored on, so their cells lie within everyone's.
+    A target's thresholds share a ledger, since two of them give the number of people between.
     """
-    probabilities = experiment.forecasts[model].probabilities or {}
-    scores = experiment.thresholds.set_index(["model", "target", "threshold", "people"]).to_dict("index")
-    rows, points, rules = [], [], experiment.disclosure
-    for target in targets:
-        entry = experiment.study.cohort.targets[target]
-        observed = ~np.isnan(experiment.labels[:, target]) & experiment.adults
-        label, candidates = experiment.labels[observed, target], thresholds_of(entry)
-        groups = {"everyone": np.ones(len(label), bool), "normal today": experiment.normal_today(target)[observed]}
-        for people, chosen in groups.items():
-            ledger, person = Ledger(len(label), rules), experiment.person[observed]
-            for threshold in list(candidates):
-                found, beyond = scores.get((model, entry["name"], threshold.column, people)), threshold.is_beyond(label)
-                if (
-                    found is None
-                    or not rules.are_enough(person[chosen])
-                    or np.isnan(share := ledger.share(beyond, chosen))
-                ):
-                    candidates.remove(threshold)
-                    continue
-                key = {"target": entry["name"], "high": threshold.high, "value": threshold.value}
-                row = key | {"people": people, "n": rules.count(len(np.unique(person[chosen]))), "observed": share}
-                rows.append(row | {name: round(found[name], 2) for name in ("expected", "auroc", "brier")})
-                if people == "everyone":
-                    points += [
-                        key | point
-                        for point in _curve(probabilities[threshold.column][observed, target], beyond, person, rules)
-                    ]
+    rows, points, ledgers = [], [], dict[str, Ledger]()
+    for one in crossings:
+        if one.model != model or one.among != EVERYONE or one.threshold is None or not rules.are_enough(one.person):
+            continue
+        ledger = ledgers.setdefault(one.name, Ledger(len(one.case), rules))
+        if not np.isnan(share := ledger.share(one.case, np.ones(len(one.case), bool))):
+            key = {"target": one.name, "high": one.threshold.high, "value": one.threshold.value}
+            scores = {name: round(one.scores.get(name, np.nan), 2) for name in ("expected", "auroc", "brier")}
+            rows.append(key | {"n": rules.count(len(np.unique(one.person))), "observed": share} | scores)
+            points += [key | point for point in probability_curve(one.probability, one.case, one.person, rules)]
     keys = ["target", "high", "value"]
     return (
-        pd.DataFrame(rows, columns=[*keys, "people", "n", "observed", "expected", "auroc", "brier"]),
+        pd.DataFrame(rows, columns=[*keys, "n", "observed", "expected", "auroc", "brier"]),
         pd.DataFrame(points, columns=[*keys, "expected", "observed"]),
     )
 
 
-def _curve(
+def probability_curve(
     probability: np.ndarray, beyond: np.ndarray, person: np.ndarray, rules: Disclosure
 ) -> list[dict[str, float]]:
     """Twentieths by probability, joined until each group, and what is left, has enough people on both sides."""

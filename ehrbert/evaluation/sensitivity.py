@@ -70,7 +70,8 @@ def _scores(
         row["mae"] = np.average(np.abs(error), weights=weights)
         if found.lower is not None and found.upper is not None:
             covered = (found.lower[chosen, target] <= label) & (label <= found.upper[chosen, target])
-            row["coverage"] = np.average(covered, weights=weights)
+            if not np.isnan(found.lower[chosen, target]).any():  # a baseline has intervals at one horizon
+                row["coverage"] = np.average(covered, weights=weights)
         rows.append(row)
     return rows
 

@@ -94,6 +94,12 @@ class GaussianProcess:
         terms = torch.stack([torch.ones_like(age), curve, curve**2, curve**3, sex, sex * curve, (time / 10).tanh()], -1)
         return (terms * torch.nn.functional.embedding(target, self.mean_weights)).sum(-1)
 
+    def correlation(self, years: float) -> np.ndarray:
+        """[T, T], of what is new in labels `years` after a time at which all was known."""
+        new = -(-2 * years / self.log_years.exp()).expm1()[:, None, None]
+        covariance = ((new * self.loadings @ self.loadings.mT).sum(0) + self.log_label_noise.exp().diag()).numpy()
+        return covariance / np.sqrt(np.outer(covariance.diagonal(), covariance.diagonal()))
+
     def noise(self, cells: Cells) -> Tensor:
         return self.log_noise.exp()[cells.target] / cells.count.clamp(min=1) + JITTER
 

@@ -3,7 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize
+from scipy.special import ndtri
 
 from ehrbert.features.summaries import EVIDENCE
 from ehrbert.forecast.calibration import ERROR_LEVELS, Calibration
@@ -18,6 +20,7 @@ SPREAD_WEIGHTS = {
     "at_visit": (0.0, None, 0),
 }
 PRIOR_LABELS = 30
+FEWEST_PAIRS = 30  # windows with a label of both targets, for a correlation
 POOLED_LABELS = 60  # a target with this many labels gives equal weight to its own errors and to those of all targets
 
 
@@ -47,12 +50,32 @@ def with_quantiles(
 
     `logits` and `labels` [windows, outputs] are on the model's scale. The rest is as in `conformal_quantiles`.
     """
-    mean, spread = calibration.centre_and_spread(evidence, logits)
-    errors = (calibration.processor.unscale(labels) - mean) / spread
-    fitted = list(calibration.targets)
+    errors, fitted = _scaled_errors(calibration, evidence, logits, labels), list(calibration.targets)
     for target, quantiles in zip(targets, conformal_quantiles(errors[:, targets], weights, person), strict=True):
         fitted[target] = replace(fitted[target], quantiles=quantiles.round(5).tolist())
     return replace(calibration, targets=fitted)
+
+
+def with_correlations(
+    calibration: Calibration, evidence: np.ndarray, logits: np.ndarray, labels: np.ndarray
+) -> Calibration:
+    """`calibration`, with the correlation of each two targets' errors where enough windows have both."""
+    errors = pd.DataFrame(_scaled_errors(calibration, evidence, logits, labels))
+    scores, known = ndtri(errors.rank() / (errors.count() + 1)), errors.notna().to_numpy(float)
+    pairs = known.T @ known
+    found = scores.corr(min_periods=FEWEST_PAIRS).to_numpy() * pairs / (pairs + 3)  # drawn toward 0 where few
+    names, fitted = calibration.processor.target_names, []
+    for fit, row in zip(calibration.targets, found.round(4).tolist(), strict=True):
+        own = {name: value for name, value in zip(names, row, strict=True) if not np.isnan(value)}
+        fitted.append(replace(fit, correlations=(fit.correlations or {}) | own))
+    return replace(calibration, targets=fitted)
+
+
+def _scaled_errors(
+    calibration: Calibration, evidence: np.ndarray, logits: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    mean, spread = calibration.centre_and_spread(evidence, logits)
+    return (calibration.processor.unscale(labels) - mean) / spread
 
 
 def fit_spread(terms: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:

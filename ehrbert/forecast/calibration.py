@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ehrbert.errors import EHRBertError
-from ehrbert.forecast.forecasts import Forecasts, point_forecasts, thresholds_of
+from ehrbert.forecast.forecasts import CRPS_LEVELS, Forecasts, crps, point_forecasts, thresholds_of
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 
 LEVEL = 0.9
@@ -24,6 +24,7 @@ class TargetCalibration:
         shift, slope: The line that a second site puts the model's output through.
         spread_weights: The logarithm of a forecast's typical error is linear in `spread_terms`, with these weights.
         quantiles: Of errors divided by that typical size, at `ERROR_LEVELS`.
+        correlations: Of the errors' normal scores with those of each target, by name. Format 1 does not know them.
     """
 
     years: list[float]
@@ -32,13 +33,25 @@ class TargetCalibration:
     slope: float = 1.0
     spread_weights: list[float]
     quantiles: list[float] = field(default_factory=list)
+    correlations: dict[str, float] | None = None
 
     def share_below(self, errors: np.ndarray) -> np.ndarray:
         """The distribution function of scaled errors: on the logit scale, straight between and beyond the quantiles."""
-        logits, edges = np.log(ERROR_LEVELS / (1 - ERROR_LEVELS)), self.quantiles
-        low, high = ((logits[b] - logits[a]) / max(edges[b] - edges[a], 1e-6) for a, b in ((0, 2), (-3, -1)))
-        beyond = low * np.minimum(errors - edges[0], 0) + high * np.maximum(errors - edges[-1], 0)
-        return 0.5 + np.tanh((np.interp(errors, edges, logits) + beyond) / 2) / 2
+        return 0.5 + np.tanh(_through(errors, np.array(self.quantiles), logit(ERROR_LEVELS)) / 2) / 2
+
+    def errors_at(self, logits: np.ndarray) -> np.ndarray:
+        """Its inverse, at the `logits` of some shares."""
+        return _through(logits, logit(ERROR_LEVELS), np.array(self.quantiles))
+
+
+def logit(share: np.ndarray) -> np.ndarray:
+    return np.log(share / (1 - share))
+
+
+def _through(values: np.ndarray, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """Beyond the points, the line goes on as it does through the outermost three."""
+    low, high = ((y[b] - y[a]) / max(x[b] - x[a], 1e-6) for a, b in ((0, 2), (-3, -1)))
+    return np.interp(values, x, y) + low * np.minimum(values - x[0], 0) + high * np.maximum(values - x[-1], 0)
 
 
 @dataclass
@@ -97,6 +110,11 @@ class Calibration:
             for threshold, share in zip(thresholds, shares, strict=True):
                 probabilities[threshold.column][:, number] = 1 - share if threshold.high else share
         return Forecasts(mean, lower, upper, dict(probabilities))
+
+    def crps(self, mean: np.ndarray, spread: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """The continuous ranked probability score of each of the `labels`; all are [W, T] in clinical units."""
+        scaled = zip(self.targets, ((labels - mean) / spread).T, strict=True)
+        return spread * np.column_stack([crps(fit.errors_at(logit(CRPS_LEVELS)), errors) for fit, errors in scaled])
 
 
 def spread_terms(evidence: np.ndarray, logits: np.ndarray) -> np.ndarray:

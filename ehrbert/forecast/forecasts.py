@@ -1,6 +1,6 @@
 """Forecasts in clinical units, and the rules that keep them plausible."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,21 +9,40 @@ from ehrbert.model.processing_ehrbert import EHRBertProcessor
 
 MIN_PULSE_PRESSURE = 10  # mm[Hg]
 LIPID_SLACK = 3  # mg/dL that non-HDL may lie from total minus HDL
+CRPS_LEVELS = (np.arange(200) + 0.5) / 200
 
 
 @dataclass
 class Forecasts:
-    """Each array is [windows, targets], in clinical units. A baseline has no interval and no probabilities."""
+    """Each array is [windows, targets], in clinical units, unless it says otherwise. A baseline has no chances."""
 
     mean: np.ndarray
     lower: np.ndarray | None = None
     upper: np.ndarray | None = None
     probabilities: dict[str, np.ndarray] | None = None  # by column name, NaN for targets without that threshold
+    crps: np.ndarray | None = None  # like the next, only where there are labels to score with
+    risks: np.ndarray | None = None  # [windows, conditions, 3], as `forecast/risks.py` scores them
 
     def __getitem__(self, rows: Any) -> "Forecasts":
-        lower, upper = (None if end is None else end[rows] for end in (self.lower, self.upper))
-        chances = self.probabilities and {column: values[rows] for column, values in self.probabilities.items()}
-        return Forecasts(self.mean[rows], lower, upper, chances)
+        return Forecasts.of({name: values[rows] for name, values in self.arrays().items()})
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """All that it holds, by name."""
+        own = {name: getattr(self, name) for name in _ARRAYS} | (self.probabilities or {})
+        return {name: values for name, values in own.items() if values is not None}
+
+    @classmethod
+    def of(cls, arrays: dict[str, np.ndarray]) -> "Forecasts":
+        """From what `arrays` gives."""
+        probabilities = {name: values for name, values in arrays.items() if name not in _ARRAYS}
+        return cls(**{name: arrays[name] for name in _ARRAYS if name in arrays}, probabilities=probabilities or None)
+
+    def only(self, wanted: np.ndarray) -> "Forecasts":
+        """Without the forecasts that are not marked."""
+        return replace(self, mean=np.where(wanted, self.mean, np.nan))
+
+
+_ARRAYS = ("mean", "lower", "upper", "crps", "risks")
 
 
 @dataclass(frozen=True)
@@ -47,16 +66,38 @@ def thresholds_of(entry: dict[str, Any]) -> list[Threshold]:
 
 def point_forecasts(processor: EHRBertProcessor, logits: np.ndarray) -> np.ndarray:
     """`logits` [windows, targets] in clinical units, within the plausible ranges, and in agreement with each other."""
-    entries = processor.target_entries
+    return in_agreement(processor.target_entries, processor.unscale(logits))
+
+
+def in_agreement(entries: list[dict[str, Any]], values: np.ndarray) -> np.ndarray:
+    """`values` [..., targets] within the ranges of their `entries`, and such that one person could have them all."""
     low, high = np.array([entry["range"] for entry in entries]).T
-    mean = processor.unscale(logits).clip(low, high)
-    column = {entry["name"]: mean[:, number] for number, entry in enumerate(entries)}
+    mean = values.clip(low, high)
+    column = {entry["name"]: mean[..., number] for number, entry in enumerate(entries)}
     if {"sbp", "dbp"} <= column.keys():
-        column["dbp"][:] = np.minimum(column["dbp"], column["sbp"] - MIN_PULSE_PRESSURE)
+        column["dbp"][:] = np.fmin(column["dbp"], column["sbp"] - MIN_PULSE_PRESSURE)
     if {"total_cholesterol", "hdl", "non_hdl"} <= column.keys():
         difference = column["total_cholesterol"] - column["hdl"]
-        column["non_hdl"][:] = column["non_hdl"].clip(difference - LIPID_SLACK, difference + LIPID_SLACK)
+        column["non_hdl"][:] = np.fmin(np.fmax(column["non_hdl"], difference - LIPID_SLACK), difference + LIPID_SLACK)
     for part, whole in (("hdl", "total_cholesterol"), ("ldl", "total_cholesterol"), ("ldl", "non_hdl")):
         if {part, whole} <= column.keys():
-            column[part][:] = np.minimum(column[part], column[whole])
-    return mean.clip(low, high)
+            column[part][:] = np.fmin(column[part], column[whole])
+    return np.where(np.isnan(values), np.nan, mean.clip(low, high))
+
+
+def rounded(processor: EHRBertProcessor, values: np.ndarray) -> np.ndarray:
+    """`values` [..., targets] to two decimals, or more for a target that varies by less than 1."""
+    factor = 10 ** np.maximum(2 - np.floor(np.log10(processor.scales.scale)), 2)
+    return np.rint(values * factor) / factor
+
+
+def rounded_in_agreement(processor: EHRBertProcessor, values: np.ndarray) -> np.ndarray:
+    """Both at once: rounding last could undo the agreement."""
+    return rounded(processor, in_agreement(processor.target_entries, rounded(processor, values)))
+
+
+def crps(quantiles: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """The continuous ranked probability score of each error, under the distribution with these `CRPS_LEVELS`."""
+    distances = np.abs(quantiles[:, None] - quantiles).mean(axis=1)
+    beyond = np.abs(errors - errors.clip(quantiles[0], quantiles[-1]))
+    return np.interp(errors, quantiles, distances) + beyond - distances.mean() / 2

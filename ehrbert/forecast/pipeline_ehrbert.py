@@ -1,4 +1,4 @@
-"""`pipeline("ehr-forecast")`: the forecasts of `ehrbert predict`, for a table of events in memory."""
+"""`pipeline("ehr-forecast")`: what `ehrbert predict` and `risks` give, for a table of events in memory."""
 
 import os
 from typing import Any
@@ -6,19 +6,28 @@ from typing import Any
 import pandas as pd
 from transformers import Pipeline
 
+from ehrbert.errors import EHRBertError
 from ehrbert.events.tables import to_events
 from ehrbert.features.unknown import log_unknown
+from ehrbert.forecast.draws import draws_table
+from ehrbert.forecast.forecaster import Forecaster
 from ehrbert.forecast.inference import check_can_forecast
-from ehrbert.forecast.table import Forecaster
+from ehrbert.forecast.outlook import Outlook
+from ehrbert.forecast.risks import risks_table
+from ehrbert.forecast.table import forecasts_table
 from ehrbert.model.modeling_ehrbert import EHRBertForMultiTargetRegression
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.timeline.records import Records
+
+QUESTION, ANSWER = ("as_of", "years"), ("risks", "conditions", "draws", "seed")
 
 
 class EHRForecastPipeline(Pipeline):
     """Call it with a DataFrame, a plain long table or MEDS events, and optionally `as_of` and `years`.
 
     It returns a DataFrame with one row for each person and target; a list of tables gives a list of them.
+    With `risks=True`, and perhaps more `conditions`, the rows are those of `ehrbert.risks`. With `draws`, and perhaps
+    a `seed`, they are those of `ehrbert.predict` with that option.
     """
 
     # The model brings its processor.
@@ -38,9 +47,10 @@ class EHRForecastPipeline(Pipeline):
 
     def _sanitize_parameters(self, **parameters: Any) -> tuple[dict, dict, dict]:
         parameters.pop("local_files_only", None)  # `pipeline()` passes it on
-        if unknown := parameters.keys() - {"as_of", "years"}:
-            raise TypeError(f"unknown option {min(unknown)!r}; this pipeline takes as_of and years")
-        return {}, parameters, {}
+        if unknown := parameters.keys() - {*QUESTION, *ANSWER}:
+            raise TypeError(f"unknown option {min(unknown)!r}; this pipeline takes {', '.join(QUESTION + ANSWER)}")
+        question, answer = ({key: parameters[key] for key in keys if key in parameters} for keys in (QUESTION, ANSWER))
+        return {}, question, answer
 
     def preprocess(self, events: Any) -> dict[str, Any]:
         if not isinstance(events, pd.DataFrame):
@@ -52,14 +62,20 @@ class EHRForecastPipeline(Pipeline):
         """One table at a time: each is batched by its own people's lengths."""
         return (self.run_single(events, *parameters) for events in inputs)
 
-    def _forward(self, inputs: dict[str, Any], as_of: Any = None, years: float | None = None) -> Any:
+    def _forward(self, inputs: dict[str, Any], as_of: Any = None, years: Any = None) -> Any:
         forecaster = Forecaster(self.model, self.processor, inputs["dated"], as_of, years)
-        return forecaster(inputs["records"], inputs["people"])
-
-    def postprocess(self, outputs: tuple[pd.DataFrame, dict[str, int]]) -> pd.DataFrame:
-        table, unknown = outputs
+        computed, unknown = forecaster(inputs["records"])
         log_unknown(unknown)
-        return table
+        return Outlook.of(forecaster, computed, inputs["people"])
+
+    def postprocess(
+        self, outlook: Outlook, risks: bool = False, conditions: Any = None, draws: int | None = None, seed: int = 0
+    ) -> pd.DataFrame:
+        if (risks and draws is not None) or (conditions is not None and not risks):
+            raise EHRBertError("ask for risks=True, with any conditions, or for draws")
+        if risks:
+            return risks_table(outlook, conditions)
+        return forecasts_table(outlook) if draws is None else draws_table(outlook, draws, seed)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
         self.model.save_pretrained(save_directory, **kwargs)

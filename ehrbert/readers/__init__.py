@@ -128,8 +128,8 @@ def _reuse(prepared: Prepared, options: Options, workdir: Path | None) -> Prepar
         log.warning("%s is prepared already, so the options for reading a source have no effect", prepared.name)
     if options.targets is None:
         options = dataclasses.replace(options, targets=prepared.catalogue)
-    if options.catalogue() == prepared.catalogue:
-        return prepared
+    if (catalogue := options.catalogue()) == prepared.catalogue:
+        return dataclasses.replace(prepared, catalogue=catalogue)  # its conditions may differ
     log.info("Cleaning %s again, since it was prepared for other targets or missing values", prepared.name)
     again = assemble(meds.from_prepared(prepared, options), prepared.name, options.catalogue(), options.units, workdir)
     return dataclasses.replace(again, people=prepared.people, dated=prepared.dated, followup=prepared.followup)

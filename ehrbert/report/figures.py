@@ -24,6 +24,7 @@ from ehrbert.report.drawing import (
     panels,
     render,
 )
+from ehrbert.report.prevention_figures import condition_calibration, decision_curves
 
 ROW = 0.155  # inches
 TITLE_LETTERS = 96  # across the whole width
@@ -59,6 +60,22 @@ def draw_figures(found: Findings) -> dict[str, Picture]:
             f"Calibration of the threshold probabilities ({name})",
             "Each point is a group of people with like probabilities. Groups are joined until enough of their people "
             "lie on each side of the threshold.",
+        ),
+        (
+            "conditions",
+            condition_calibration,
+            found.prevention.calibration,
+            "Calibration among people without the condition today",
+            "Each point is a group of people with like probabilities. A group with few new cases joins the next.",
+        ),
+        (
+            "decisions",
+            decision_curves,
+            found.prevention.decisions,
+            "Decision curves",
+            "Net benefit is the new cases that are reached, less the other people who are contacted, each weighted "
+            "by the odds of the probability on the axis. Higher is better. The curves are smoothed, and end where few "
+            "people are left.",
         ),
         (
             "subgroups",

@@ -9,7 +9,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ehrbert.evaluation.findings import Findings
-from ehrbert.report import data_tables, followup_tables, methods, narrative, score_tables, wording
+from ehrbert.report import data_tables, followup_tables, methods, narrative, prevention_tables, score_tables, wording
 from ehrbert.report.figures import draw_figures
 from ehrbert.report.table import Table
 from ehrbert.spreadsheet import csv_bytes
@@ -27,7 +27,7 @@ def templates(*, autoescape: bool) -> Environment:
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
     environment.filters["printable"] = wording.printable
     environment.globals |= {"say": narrative, "scores": score_tables, "data": data_tables, "w": wording}
-    environment.globals |= {"methods": methods, "followup": followup_tables}
+    environment.globals |= {"methods": methods, "followup": followup_tables, "prevention": prevention_tables}
     return environment
 
 

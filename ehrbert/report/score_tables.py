@@ -90,6 +90,26 @@ def comparison(found: Findings) -> Table:
     return Table.of("Every model on every target", header, rows, note)
 
 
+def distributions(found: Findings) -> Table:
+    rows = []
+    for row in found.metrics.dropna(subset="crps").itertuples():
+        places, difference = (
+            places_of(found, row.target),
+            (row.crps_difference, row.crps_difference_low, row.crps_difference_high),
+        )
+        against = (
+            "best baseline" if row.crps_baseline == row.model else w.interval(*difference, places + 1, signed=True)
+        )
+        cells = [w.number(row.crps, places), against, _coverage(row), w.number(row.interval_width, max(places - 1, 0))]
+        rows.append([w.with_unit(found.targets[row.target]), w.model_name(row.model), *cells])
+    header = ["Model", "CRPS", "CRPS less the best baseline's (95% CI)", "90% interval held", "Mean width"]
+    note = (
+        "The continuous ranked probability score (CRPS) is the error of a whole forecast distribution, in the target's "
+        "unit. A baseline's distribution is that of its errors on people with a like forecast who were not scored."
+    )
+    return Table.of("Every model's forecast distributions", header, rows, note)
+
+
 def own_models(found: Findings) -> Table:
     rows = [
         [
@@ -163,7 +183,6 @@ def thresholds(found: Findings) -> Table:
         [
             w.with_unit(found.targets[row.target]),
             w.threshold_name(row.high, row.value),
-            w.capital(row.people),
             w.count(row.n),
             w.percent(row.expected),
             w.percent(row.observed),
@@ -172,13 +191,12 @@ def thresholds(found: Findings) -> Table:
         ]
         for row in found.thresholds.itertuples()
     ]
-    header = ["Threshold", "Among", "People", "Expected", "Observed", "AUROC", "Brier score"]
+    header = ["Threshold", "People", "Expected", "Observed", "AUROC", "Brier score"]
     note = (
-        "People under 18 at the cut-off are left out. Normal today: the last reading by the cut-off was beyond none of "
-        "the target's thresholds. A threshold is left out where few people lie on one side of it, or between it and "
-        "another."
+        "All adults are counted, wherever their last reading was. A threshold is left out where few people lie on one "
+        "side of it, or between it and another."
     )
-    return Table.of("Probabilities of being beyond a threshold", header, rows, note, text=2)
+    return Table.of("Probabilities of being beyond a threshold", header, rows, note)
 
 
 def subgroups(found: Findings, target: str = ALL_TARGETS) -> Table:

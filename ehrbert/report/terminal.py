@@ -26,12 +26,7 @@ def scores_table(
 
 def _by_target(metrics: pd.DataFrame, people: str) -> list[str]:
     models = list(metrics["model"].unique())
-    first = (
-        metrics.sort_values("coverage", kind="stable")
-        .groupby("target", sort=False)
-        .first()
-        .loc[metrics["target"].unique()]
-    )
+    first = metrics.groupby("target", sort=False).head(1).set_index("target")  # the model comes before the baselines
     table = first[["unit", "n"]].join(metrics.pivot(index="target", columns="model", values="rmse")[models])
     table["90% interval covers"] = first["coverage"].map("{:.0%}".format)
     return [f"RMSE on {people}", table.rename_axis(None).to_string(float_format="{:.2f}".format, na_rep="")]

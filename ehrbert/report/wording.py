@@ -22,6 +22,21 @@ def capital(text: str) -> str:
     return text[:1].upper() + text[1:]
 
 
+def lower_first(text: str) -> str:
+    """For the middle of a sentence. An abbreviation keeps its capitals."""
+    return text if text[1:2].isupper() else text[:1].lower() + text[1:]
+
+
+def rule_text(rule: str, targets: dict[str, dict[str, Any]]) -> str:
+    """A condition's rule with short names and units, from the catalogue's entries by name."""
+
+    def comparison(found: re.Match[str]) -> str:
+        entry, sign = targets[found[1]], {">=": "≥", "<=": "≤"}.get(found[2], found[2])
+        return f"{entry['short']} {sign} {found[3]} {unit_name(entry['unit'])}".strip()
+
+    return re.sub(r"(\w+) ([<>]=?) (\S+)", comparison, rule)
+
+
 def model_name(model: str) -> str:
     if model in MODELS:
         return MODELS[model][0]

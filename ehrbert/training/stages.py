@@ -18,6 +18,7 @@ from ehrbert.fitting.blend import linear_logits
 from ehrbert.forecast.calibration import Calibration
 from ehrbert.forecast.forecasts import Forecasts, point_forecasts
 from ehrbert.forecast.inference import Regressor, run_model
+from ehrbert.forecast.risks import risks_to_score
 from ehrbert.model.heads import EHRBertBlendHead
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import durable_file
@@ -139,15 +140,21 @@ def forecast_cohort(
         list(map(cohort.target_names.index, processor.target_names)),
     )
     logits = run_model(model, encoded, np.arange(len(encoded)))
-    found = calibration.distributions(*calibration.centre_and_spread(encoded.evidence, logits))
+    mean, spread = calibration.centre_and_spread(encoded.evidence, logits)
+    found, labels = calibration.distributions(mean, spread), study.asked_labels[rows[asked]][:, columns]
+    found.crps = calibration.crps(mean, spread, labels)
 
     def widen(values: Any) -> np.ndarray:
         wide = np.full((len(rows), len(cohort.targets)), np.nan)
         wide[asked[:, None], columns] = np.where(covered[asked], values, np.nan)
         return wide
 
-    probabilities = {column: widen(values) for column, values in (found.probabilities or {}).items()}
-    forecasts = {name: Forecasts(widen(found.mean), widen(found.lower), widen(found.upper), probabilities)}
+    forecasts = {name: Forecasts.of({key: widen(values) for key, values in found.arrays().items()})}
+    scored = rows[asked] < len(cohort.windows)
+    last, mean = cohort.last_readings[rows[asked[scored]]][:, columns], np.where(covered[asked], mean, np.nan)
+    chances = risks_to_score(calibration, mean[scored], spread[scored], last, labels[scored])
+    forecasts[name].risks = risks = np.full((len(rows), *chances.shape[1:]), np.nan)
+    risks[asked[scored]] = chances
     if isinstance(head := getattr(model, "head", None), EHRBertBlendHead):
         linear = linear_logits(head, encoded, np.arange(len(encoded)))
         forecasts[NO_TRANSFORMER] = Forecasts(widen(point_forecasts(processor, linear)))

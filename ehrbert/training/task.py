@@ -15,7 +15,7 @@ from ehrbert.features.summaries import EVIDENCE
 from ehrbert.features.tokens import FIRST_CODE
 from ehrbert.fitting.blend import BlendFit
 from ehrbert.fitting.gaussian_process import fit_gaussian_process
-from ehrbert.fitting.intervals import balance, fit_spread, with_quantiles
+from ehrbert.fitting.intervals import balance, fit_spread, with_correlations, with_quantiles
 from ehrbert.fitting.jumps import add_jumps
 from ehrbert.fitting.related import related_codes
 from ehrbert.fitting.vocabulary import MIN_LABELS, age_range, fit_processor
@@ -163,7 +163,8 @@ class Task:
             years, ages = self._horizons_covered(target), self.label_ages[target]
             targets.append(TargetCalibration(years=years, ages=ages, spread_weights=spread))
         tuning = evidence[~train], logits[~train], labels[~train], weights[~train], self.windows.person[rows[~train]]
-        return with_quantiles(Calibration(processor, targets), *tuning, np.arange(len(targets)))
+        fitted = with_quantiles(Calibration(processor, targets), *tuning, np.arange(len(targets)))
+        return with_correlations(fitted, evidence, logits, labels)
 
     def _horizons_covered(self, target: int) -> list[float]:
         """The unbroken range of horizons, around the scored one, that enough training people had a label for."""

@@ -61,6 +61,6 @@ def test_the_ridge_is_not_fooled_by_a_persons_repeated_rows():
 
     def error(**more):
         forecast = ridge(Problem(table[person], labels[person], np.zeros(80, bool), 0, **more))
-        return np.mean((forecast(table[100:], None) - labels[100:]) ** 2)
+        return np.mean((forecast.forecast(table[100:], None) - labels[100:]) ** 2)
 
     assert error(person=person) < 1.1 * labels[100:].var() < 0.5 * error()

@@ -78,7 +78,7 @@ def test_shards_threads_and_pieces_of_the_file_change_nothing(model, people, tmp
     data = read(pd.concat([people, people.head(1).assign(person_id="no events", date=pd.NaT, birth_date=pd.NaT)]))
     whole, (events,) = ehrbert.predict(model, data), data.shards()
     shards = [events.filter(events["subject_id"].to_numpy() % 3 == number) for number in range(3)]
-    monkeypatch.setattr("ehrbert.commands.predict.PEOPLE_AT_ONCE", 2)
+    monkeypatch.setattr("ehrbert.commands.forecasting.ROWS_AT_ONCE", 22)
     cores = torch.get_num_threads()
     torch.set_num_threads(2)
     try:

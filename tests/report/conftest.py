@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from ehrbert.cohort.design import Design
+from ehrbert.evaluation.crossing import crossings_of
 from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.findings import gather_findings
 from ehrbert.evaluation.sensitivity import sensitivity_scores
@@ -80,4 +81,4 @@ def read_tables():
 
 
 def findings_of(experiment):
-    return gather_findings(experiment, sensitivity_scores(experiment))
+    return gather_findings(experiment, sensitivity_scores(experiment), crossings_of(experiment))
