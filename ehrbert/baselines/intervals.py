@@ -23,11 +23,10 @@ def own_intervals(
     groups = min(had_reading.sum() // GROUP_SIZE, MOST_GROUPS)
     edges = np.quantile(known[had_reading], np.arange(1, groups) / groups) if groups else np.empty(0)
     old, new = (np.where(has, np.searchsorted(edges, of), -1) for of, has in ((known, had_reading), asked[:2]))
-    found = np.empty((3, len(forecast)))
+    # These ends are those of conformal prediction, which allow for a small group.
+    ends, quantiles = np.empty((groups + 2, 2)), np.empty((groups + 2, len(CRPS_LEVELS)))
     for group in np.unique(new):
-        own, here = errors[old == group], new == group
-        own = own if len(own) >= FEWEST_IN_A_GROUP else errors
-        # These quantiles are those of conformal prediction, which allow for a small group.
-        found[:2, here] = forecast[here] + np.quantile(own, [[(1 - LEVEL) / 2], [(1 + LEVEL) / 2]], method="weibull")
-        found[2, here] = crps(np.quantile(own, CRPS_LEVELS), label[here] - forecast[here])
-    return found
+        own = errors[old == group] if (old == group).sum() >= FEWEST_IN_A_GROUP else errors
+        ends[group] = np.quantile(own, [(1 - LEVEL) / 2, (1 + LEVEL) / 2], method="weibull")
+        quantiles[group] = np.quantile(own, CRPS_LEVELS)
+    return np.vstack([forecast + ends[new].T, crps(lambda rows: quantiles[new[rows]], label - forecast)])

@@ -72,12 +72,10 @@ def _yields(one: Crossing, rules: Disclosure) -> dict[str, float]:
 
 
 def _decisions(one: Crossing, rules: Disclosure) -> list[dict[str, float]]:
-    """As far as enough people are acted on. The curve for acting on everyone is made from the rounded counts."""
+    """As far as enough people are acted on. Their few digits do not give the number of cases."""
     cuts = np.array([cut for cut in CUTS if rules.are_enough(one.person[one.probability >= cut])])
     acted_on = expit((logit(one.probability.clip(1e-6, 1 - 1e-6)) - logit(cuts)[:, None]) / BLUR)
-    share = rules.count(one.case.sum()) / rules.count(len(one.case))
+    share = float(f"{one.case.mean():.2g}")
     everyone = share - (1 - share) * cuts / (1 - cuts)
-    # Rounded alike, so that the two curves start together, and neither gives the number of cases.
-    own = net_benefit(acted_on, one.case, cuts) + (share - one.case.mean()) / (1 - cuts) * acted_on.mean(axis=1)
-    rows = np.column_stack([cuts, own, everyone]).round(4).tolist()
+    rows = np.column_stack([cuts, net_benefit(acted_on, one.case, cuts), everyone]).round(3 + (share < 0.05)).tolist()
     return [dict(zip(("cut", "net_benefit", "of_everyone"), row, strict=True)) for row in rows]

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ehrbert.features.tokens import INPUT_OF_KIND
+from ehrbert.fitting.bends import with_bends
 from ehrbert.fitting.intervals import with_correlations, with_quantiles
 from ehrbert.fitting.vocabulary import MIN_LABELS, MIN_PEOPLE, age_range, measurement_scales
 from ehrbert.forecast.calibration import Calibration
@@ -55,12 +56,13 @@ def measurement_shifts(processor: EHRBertProcessor, study: Study, windows: Windo
 def recalibrate(
     model: Regressor, processor: EHRBertProcessor, study: Study, rows: np.ndarray
 ) -> dict[str, dict[str, Any]]:
-    """A new line, quantiles and correlations from the cohort's `rows`, for each target with enough labels there."""
+    """A new line and distribution from the cohort's `rows`, for each target with enough labels there."""
     cohort, calibration = study.cohort, Calibration.of(processor)
     windows = cohort.windows[rows]
     encoded = processor.encode(cohort.records, windows)
     logits = run_model(model, encoded, np.arange(len(rows)))
-    labels = processor.scale(cohort.labels[rows][:, [cohort.target_names.index(n) for n in processor.target_names]])
+    columns = [cohort.target_names.index(name) for name in processor.target_names]
+    labels, last = processor.scale(cohort.labels[rows][:, columns]), cohort.last_readings[rows][:, columns]
     enough = np.flatnonzero(pd.DataFrame(labels).groupby(windows.person).last().count() >= MIN_LABELS)
     if not len(enough):
         return {}
@@ -72,6 +74,7 @@ def recalibrate(
             ages = [min(ages[0], here[0]), max(ages[1], here[1])]
         calibration.targets[target] = replace(calibration.targets[target], shift=shift, slope=slope, ages=ages)
     fits = with_quantiles(calibration, encoded.evidence, logits, labels, np.ones(len(rows)), windows.person, enough)
+    fits = with_bends(fits, encoded.evidence, logits, labels, last, np.ones(last.shape), np.zeros(len(rows), bool))
     fits = with_correlations(fits, encoded.evidence, logits, labels)
     return {name: fit for number, (name, fit) in enumerate(fits.to_dict().items()) if number in enough}
 

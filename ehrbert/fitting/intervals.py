@@ -52,7 +52,7 @@ def with_quantiles(
     """
     errors, fitted = _scaled_errors(calibration, evidence, logits, labels), list(calibration.targets)
     for target, quantiles in zip(targets, conformal_quantiles(errors[:, targets], weights, person), strict=True):
-        fitted[target] = replace(fitted[target], quantiles=quantiles.round(5).tolist())
+        fitted[target] = replace(fitted[target], quantiles=quantiles.round(5).tolist(), bends=None)
     return replace(calibration, targets=fitted)
 
 

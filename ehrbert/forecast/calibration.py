@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,8 @@ class TargetCalibration:
         spread_weights: The logarithm of a forecast's typical error is linear in `spread_terms`, with these weights.
         quantiles: Of errors divided by that typical size, at `ERROR_LEVELS`.
         correlations: Of the errors' normal scores with those of each target, by name. Format 1 does not know them.
+        bends: Pairs of a value and what the errors are to reach for it, in clinical units and rising. Readings heap on
+            round numbers, so the chance of crossing a threshold is not quite what the errors alone would give.
     """
 
     years: list[float]
@@ -34,14 +37,23 @@ class TargetCalibration:
     spread_weights: list[float]
     quantiles: list[float] = field(default_factory=list)
     correlations: dict[str, float] | None = None
+    bends: list[list[float]] | None = None
 
-    def share_below(self, errors: np.ndarray) -> np.ndarray:
-        """The distribution function of scaled errors: on the logit scale, straight between and beyond the quantiles."""
+    def share_below(self, value: Any, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
+        """The distribution function: on the logit scale, straight between and beyond the quantiles."""
+        errors = (self._bent(value, 0) - mean) / spread
         return 0.5 + np.tanh(_through(errors, np.array(self.quantiles), logit(ERROR_LEVELS)) / 2) / 2
 
-    def errors_at(self, logits: np.ndarray) -> np.ndarray:
+    def values_at(self, logits: np.ndarray, mean: np.ndarray, spread: np.ndarray) -> np.ndarray:
         """Its inverse, at the `logits` of some shares."""
-        return _through(logits, logit(ERROR_LEVELS), np.array(self.quantiles))
+        return self._bent(mean + spread * _through(logits, logit(ERROR_LEVELS), np.array(self.quantiles)), 1)
+
+    def _bent(self, values: Any, side: int) -> Any:
+        """From one side of the `bends` to the other."""
+        if not self.bends:
+            return values
+        given, other = np.array(self.bends).T[[side, 1 - side]]
+        return values + np.interp(values, given, other - given)
 
 
 def logit(share: np.ndarray) -> np.ndarray:
@@ -102,19 +114,24 @@ class Calibration:
         probabilities: dict[str, np.ndarray] = defaultdict(lambda: np.full(mean.shape, np.nan))
         for number, (entry, target) in enumerate(zip(self.processor.target_entries, self.targets, strict=True)):
             centre, size = mean[:, number], spread[:, number]
-            below, above = np.interp([(1 - LEVEL) / 2, (1 + LEVEL) / 2], ERROR_LEVELS, target.quantiles)
-            lower[:, number] = (centre + min(below, 0) * size).clip(*entry["range"])
-            upper[:, number] = (centre + max(above, 0) * size).clip(*entry["range"])
+            below, above = target.values_at(logit(np.array([[1 - LEVEL], [1 + LEVEL]]) / 2), centre, size)
+            lower[:, number] = np.minimum(below, centre).clip(*entry["range"])
+            upper[:, number] = np.maximum(above, centre).clip(*entry["range"])
             thresholds = thresholds_of(entry)
-            shares = target.share_below((np.array([t.value for t in thresholds])[:, None] - centre) / size)
+            shares = target.share_below(np.array([t.value for t in thresholds])[:, None], centre, size)
             for threshold, share in zip(thresholds, shares, strict=True):
                 probabilities[threshold.column][:, number] = 1 - share if threshold.high else share
         return Forecasts(mean, lower, upper, dict(probabilities))
 
     def crps(self, mean: np.ndarray, spread: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The continuous ranked probability score of each of the `labels`; all are [W, T] in clinical units."""
-        scaled = zip(self.targets, ((labels - mean) / spread).T, strict=True)
-        return spread * np.column_stack([crps(fit.errors_at(logit(CRPS_LEVELS)), errors) for fit, errors in scaled])
+
+        def quantiles(target: int, rows: np.ndarray) -> np.ndarray:
+            return self.targets[target].values_at(
+                logit(CRPS_LEVELS), mean[rows, target, None], spread[rows, target, None]
+            )
+
+        return np.column_stack([crps(partial(quantiles, target), column) for target, column in enumerate(labels.T)])
 
 
 def spread_terms(evidence: np.ndarray, logits: np.ndarray) -> np.ndarray:

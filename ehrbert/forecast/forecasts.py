@@ -1,5 +1,6 @@
 """Forecasts in clinical units, and the rules that keep them plausible."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from ehrbert.model.processing_ehrbert import EHRBertProcessor
 
 MIN_PULSE_PRESSURE = 10  # mm[Hg]
 LIPID_SLACK = 3  # mg/dL that non-HDL may lie from total minus HDL
-CRPS_LEVELS = (np.arange(200) + 0.5) / 200
+CRPS_LEVELS = (np.arange(100) + 0.5) / 100
 
 
 @dataclass
@@ -96,8 +97,10 @@ def rounded_in_agreement(processor: EHRBertProcessor, values: np.ndarray) -> np.
     return rounded(processor, in_agreement(processor.target_entries, rounded(processor, values)))
 
 
-def crps(quantiles: np.ndarray, errors: np.ndarray) -> np.ndarray:
-    """The continuous ranked probability score of each error, under the distribution with these `CRPS_LEVELS`."""
-    distances = np.abs(quantiles[:, None] - quantiles).mean(axis=1)
-    beyond = np.abs(errors - errors.clip(quantiles[0], quantiles[-1]))
-    return np.interp(errors, quantiles, distances) + beyond - distances.mean() / 2
+def crps(quantiles: Callable[[np.ndarray], np.ndarray], labels: np.ndarray) -> np.ndarray:
+    """The continuous ranked probability score of each label. `quantiles` gives some rows' at `CRPS_LEVELS`."""
+    scores, known = np.full(len(labels), np.nan), np.flatnonzero(~np.isnan(labels))
+    for rows in np.array_split(known, len(known) // 1000 + 1):
+        errors = labels[rows, None] - quantiles(rows)
+        scores[rows] = 2 * (errors * (CRPS_LEVELS - (errors < 0))).mean(axis=1)
+    return scores

@@ -50,8 +50,9 @@ class JointForecast:
         """[W, draws, T] in clinical units, from as many independent `normal` scores."""
         scores = torch.from_numpy(normal @ self._root)
         logits = (torch.special.log_ndtr(scores) - torch.special.log_ndtr(-scores)).numpy()
-        errors = np.stack([fit.errors_at(logits[..., t]) for t, fit in enumerate(self.calibration.targets)], axis=-1)
-        return rounded_in_agreement(self.calibration.processor, mean[:, None] + spread[:, None] * errors)
+        each = zip(self.calibration.targets, logits.T, mean.T, spread.T, strict=True)
+        values = np.array([fit.values_at(*own) for fit, *own in each]).T
+        return rounded_in_agreement(self.calibration.processor, values)
 
     @cached_property
     def _lowest(self) -> np.ndarray:
@@ -77,7 +78,7 @@ class JointForecast:
         for number, clause in enumerate(clauses):
             for part in clause:
                 target = names.index(part.target)
-                below = np.nan_to_num(fits[target].share_below((part.value - mean[:, target]) / spread[:, target]))
+                below = np.nan_to_num(fits[target].share_below(part.value, mean[:, target], spread[:, target]))
                 ranks[part], alone = (target, np.rint(below * FUTURES).astype(int)), 1 - below if part.high else below
                 least[:, number] -= 1 - alone
                 most[:, number] = np.minimum(most[:, number], alone)

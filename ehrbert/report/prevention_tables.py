@@ -61,7 +61,7 @@ def lead(found: Findings) -> list[str]:
                 name = w.lower_first(found.conditions[row.name])
                 sentences.append(f"Its probabilities of {name} are too {'high' if ratio > 1 else 'low'}.")
     if few := [w.lower_first(found.conditions[name]) for name in found.prevention.too_few]:
-        sentences.append(f"Too few people developed it, or too few did not, to report on: {w.listing(few)}.")
+        sentences.append(f"There are too few new cases, or too few others, to report on: {w.listing(few)}.")
     return sentences
 
 
@@ -117,19 +117,20 @@ def calibration(found: Findings) -> Table:
 
 
 def yields(found: Findings, *, thresholds: bool = False) -> Table:
-    def cell(row: Any, share: int) -> str:
+    def cell(row: Any, share: int, pair: tuple[Any, Any]) -> str:
         reached, among = (getattr(row, f"{score}_in_top_{share}") for score in ("found", "yield"))
-        return w.WITHHELD if pd.isna(reached) else f"{w.exact_percent(reached)} ({100 * among:.0f})"
+        is_whole = all(pd.notna(getattr(one, f"found_in_top_{share}")) for one in pair)
+        return w.WITHHELD if not is_whole else f"{w.exact_percent(reached)} ({100 * among:.0f})"
 
     rows = [
-        [*_names(found, pair[0]), *(cell(row, share) for share in CONTACTED for row in pair)]
+        [*_names(found, pair[0]), *(cell(row, share, pair) for share in CONTACTED for row in pair)]
         for pair in _pairs(found, thresholds=thresholds)
     ]
     header = ["Threshold" if thresholds else "Condition"]
     header += [f"Top {share}%{side}" for share in CONTACTED for side in ("", ", logistic")]
     note = (
         "The share of new cases that is reached by contacting the people with the highest probabilities and, in "
-        "brackets, the new cases in 100 people contacted."
+        "brackets, the new cases in 100 people contacted. A share is left out where few new cases stand behind it."
     )
     rows = [row for row in rows if set(row[2:]) != {w.WITHHELD}]
     return Table.of(f"The yield of contacting those at highest risk{', by threshold' * thresholds}", header, rows, note)

@@ -13,6 +13,7 @@ from ehrbert.errors import EHRBertError
 from ehrbert.features.encoded import EncodedWindows
 from ehrbert.features.summaries import EVIDENCE
 from ehrbert.features.tokens import FIRST_CODE
+from ehrbert.fitting.bends import with_bends
 from ehrbert.fitting.blend import BlendFit
 from ehrbert.fitting.gaussian_process import fit_gaussian_process
 from ehrbert.fitting.intervals import balance, fit_spread, with_correlations, with_quantiles
@@ -52,6 +53,7 @@ class Task:
     windows: Windows
     encoded: EncodedWindows
     labels: np.ndarray  # [windows, targets], on the model's scale
+    last: np.ndarray  # [windows, targets]: the last readings, in clinical units
     repeats: np.ndarray  # each window's weight in fitting; 0 for a history that only pre-training reads
     is_history: np.ndarray  # marks the one window of each person that pre-training reads
     is_scored: np.ndarray  # marks those, and any other windows of the cohort
@@ -164,6 +166,7 @@ class Task:
             targets.append(TargetCalibration(years=years, ages=ages, spread_weights=spread))
         tuning = evidence[~train], logits[~train], labels[~train], weights[~train], self.windows.person[rows[~train]]
         fitted = with_quantiles(Calibration(processor, targets), *tuning, np.arange(len(targets)))
+        fitted = with_bends(fitted, evidence, logits, labels, self.last[rows], weights, train)
         return with_correlations(fitted, evidence, logits, labels)
 
     def _horizons_covered(self, target: int) -> list[float]:
@@ -220,7 +223,8 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
             windows + extra,
             np.append(repeats * min(SCORED_REPEATS, per_person), np.ones(len(extra), int)),
         )
-    labels = cohort.labeller(windows)[:, [cohort.target_names.index(name) for name in processor.target_names]]
+    columns = [cohort.target_names.index(name) for name in processor.target_names]
+    labels, last = cohort.labeller(windows)[:, columns], cohort.labeller.last_readings(windows)[:, columns]
     labels[repeats == 0] = np.nan
     repeats[np.isnan(labels).all(axis=1)] = 0
     is_train = train[windows.person]
@@ -247,6 +251,7 @@ def build_task(study: Study, split: np.ndarray, recipe: Recipe, seed: int, start
         windows,
         encoded,
         labels,
+        last,
         repeats,
         is_history,
         is_scored,

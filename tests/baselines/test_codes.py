@@ -31,10 +31,10 @@ def test_ridge_and_trees_see_codes_beyond_the_commonest():
     rows = np.flatnonzero(study.split[study.cohort.windows.person] == "held_out")
     for size, is_seen in ((20_000, True), (400, False)):
         settings = replace(FORECAST, vocabulary_size=size)
-        for mean in forecast_baselines(
+        for found in forecast_baselines(
             study, study.split != "held_out", rows, ["ridge", "trees"], settings, 0
         ).values():
-            assert (np.sqrt(np.nanmean((mean - study.cohort.labels[rows]) ** 2)) < 5) == is_seen
+            assert (np.sqrt(np.nanmean((found.mean - study.cohort.labels[rows]) ** 2)) < 5) == is_seen
 
 
 def test_conjugate_gradients_give_each_fold_s_ridge_solution(monkeypatch):
@@ -60,5 +60,5 @@ def test_the_later_readings_of_held_out_people_change_no_baseline():
     found = []
     for study in (open_study(read(table), Design()) for table in (events, changed)):
         rows = np.flatnonzero(study.split[study.cohort.windows.person] == "held_out")
-        found.append(forecast_baselines(study, study.split != "held_out", rows, ["ridge"], FORECAST, 0)["ridge"])
+        found.append(forecast_baselines(study, study.split != "held_out", rows, ["ridge"], FORECAST, 0)["ridge"].mean)
     np.testing.assert_array_equal(*found)

@@ -44,7 +44,7 @@ def test_it_follows_each_persons_slope_and_reads_nothing_after_the_cut_off():
         study = open_study(read(table), Design(index_visit=8, gap_years=2.5))
         rows = np.flatnonzero(study.split[study.cohort.windows.person] == "held_out")
         found = forecast_baselines(study, study.split != "held_out", rows, ["mixed", "last_value"], FORECAST, 0)
-        return study, {name: mean[:, 0] for name, mean in found.items()}, study.cohort.labels[rows, 0]
+        return study, {name: own.mean[:, 0] for name, own in found.items()}, study.cohort.labels[rows, 0]
 
     study, found, labels = forecasts(events)
     errors = {name: np.sqrt(np.mean((mean - labels) ** 2)) for name, mean in found.items()}

@@ -47,7 +47,7 @@ def test_names_stay_text_and_counts_are_rounded(make_experiment, run, tmp_path, 
     experiment = make_experiment({"white": people}, men=3, unscored=5)
     experiment.study.data.name = f"/home/ann/{HOSTILE.replace('/', '')}"
     experiment.study.data.catalogue.targets[0]["label"] = HOSTILE
-    write_card(gather_findings(experiment, sensitivity_scores(experiment), tmp_path), tmp_path)
+    write_card(gather_findings(experiment, sensitivity_scores(experiment), [], tmp_path), tmp_path)
     card = ModelCard.load(tmp_path / "README.md")
     tokens = [token for block in MarkdownIt().enable("table").parse(card.text) for token in block.children or [block]]
     assert not {token.type for token in tokens} & {"html_inline", "html_block", "image", "link_open", "em_open"}

@@ -74,9 +74,8 @@ def test_no_percentage_stands_for_a_small_group_or_leaves_one_behind(make_experi
         check([group[missed] for group in groups])
         check([group[~missed] for group in groups])
 
-    among = {"everyone": np.ones(len(label), bool), "normal today": experiment.normal_today(0)}
     rows = list(found.thresholds.itertuples())
-    check([among[row.people] & side for row in rows for side in (label >= row.value, label < row.value)])
+    check([side for row in rows for side in (label >= row.value, label < row.value)])
     assert len(found.calibration) <= len(label) // 21
     for value, points in found.threshold_points.groupby("value"):
         assert len(points) <= min((label >= value).sum(), (label < value).sum()) // 21
@@ -87,7 +86,7 @@ def test_no_percentage_stands_for_a_small_group_or_leaves_one_behind(make_experi
 def test_a_large_study_withholds_none_of_those(make_experiment):
     found = findings_of(make_experiment({"white": 1500, "black": 1500}, men=1500))
     assert found.subgroups["coverage"].notna().all()
-    assert len(found.thresholds) >= 4
+    assert len(found.thresholds) == 3
     assert len(found.calibration) == 10
 
 
