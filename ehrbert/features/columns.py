@@ -75,6 +75,12 @@ class SummaryColumns:
         used = [blocks[name].reshape(-1, len(columns)) for name, columns in self.blocks.items() if columns]
         return np.concatenate(used, axis=1, dtype=np.float32)
 
+    def sources(self) -> np.ndarray:
+        """A number for each column, which the columns of one measurement, one code or one fact share."""
+        keys = [("series", name[2]) if name[0] == "process" else name[:2] for name in self.names]
+        numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+        return np.array([numbers[key] for key in keys])
+
     def process_mean(self, target: int) -> int:
         """The place of the Gaussian process's forecast of a target."""
         return self.names.index(("process", "mean", self.targets[target]))

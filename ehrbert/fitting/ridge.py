@@ -9,6 +9,8 @@ from ehrbert.features.columns import SummaryColumns
 FOLDS = 4
 PENALTIES = np.logspace(0.5, 6.5, 19)
 FAVOURS = (2.0, 8.0)  # how much larger the weights on a target's own history may be
+SCREENING_PENALTY = 0.5  # for each label, in the first fit that tells which inputs matter
+MOST_FREEDOM = 4  # of the input that matters most
 MIN_SCALE = 0.3  # a rare code is not blown up to unit variance
 ROWS_AT_ONCE = 2_000
 TOLERANCE = 4  # settings whose error is within about this many labels' worth of the best share in the average
@@ -57,28 +59,33 @@ def fit_linear(
         labelled = np.flatnonzero(~np.isnan(labels[:, target]) & (weights > 0))
         folds = (labelled[person[labelled] % FOLDS == fold] for fold in range(FOLDS))
         moments = [second_moments(rows, target) for rows in folds]
-        solution = _ridge(moments, np.isin(np.arange(width), columns.history_of(target)))
+        solution = _ridge(moments, np.isin(np.arange(width), columns.history_of(target)), columns.sources())
         weight[target] = solution[:-1] / scale
         bias[target] = solution[-1] - weight[target] @ centre
         weight[target, columns.process_mean(target)] += 1
     return weight, bias
 
 
-def _ridge(moments: list[np.ndarray], own: np.ndarray) -> np.ndarray:
+def _ridge(moments: list[np.ndarray], own: np.ndarray, sources: np.ndarray) -> np.ndarray:
     """Weights for [summaries, 1], from the lower half of each fold's second moments of [summaries, 1, residual].
 
-    Averaging the settings that do about as well as the best is steadier than choosing one of them.
+    Averaging the settings that do about as well as the best is steadier than choosing one of them. In the last
+    settings, each of the `sources` is penalised by how little it did in a first fit. One strong input would otherwise
+    set a light penalty for all, and the noise of a hundred weak ones would add up.
     """
 
     def solve(total: np.ndarray) -> np.ndarray:
-        solutions = []
-        for favour in FAVOURS:
-            freedom = np.append(np.where(own, favour, 1.0), 30.0)[:, None]
-            gram, wanted = total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom
-            solutions.append(freedom * solve_penalised(gram, wanted))
+        def with_freedom(of_summaries: np.ndarray) -> np.ndarray:
+            freedom = np.append(of_summaries, 30.0)[:, None]
+            return freedom * solve_penalised(total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom)
+
+        solutions = [with_freedom(np.where(own, favour, 1.0)) for favour in FAVOURS]
+        first = solutions[0][:-1, np.searchsorted(PENALTIES[:-1] * 1.5, SCREENING_PENALTY * total[-2, -2])]
+        size = np.sqrt(np.bincount(sources, first**2))[sources]
+        solutions.append(with_freedom(MOST_FREEDOM * size / (size.max() or 1) + 1e-3))
         return np.hstack(solutions)  # [width + 1, settings]
 
-    total, errors = sum(moments[1:], moments[0]), np.zeros(len(FAVOURS) * len(PENALTIES))
+    total, errors = sum(moments[1:], moments[0]), np.zeros((len(FAVOURS) + 1) * len(PENALTIES))
     for held_out in moments:
         solutions = np.vstack([solve(total - held_out), -np.ones(len(errors))])
         errors += (solutions * blas.dsymm(1, held_out, solutions, lower=True)).sum(axis=0)

@@ -1,5 +1,6 @@
-"""The page for one person: each target's history and forecast, beside the events that moved the forecast."""
+"""The page for one person: their risks, and then each target's history and forecast beside the events that moved it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,29 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ehrbert.evaluation.explanation import Explanation
+from ehrbert.events.conditions import ANY, ANY_LABEL
 from ehrbert.forecast.forecasts import thresholds_of
 from ehrbert.report import wording as w
 from ehrbert.report.drawing import COLOURS, GREY, INK, REFERENCE, fit, render
 from ehrbert.report.page import templates
 from ehrbert.timeline.records import ADULT_AGE
 
-EVENTS_SHOWN = 5
+EVENTS_SHOWN, LONGEST_NAME = 5, 48
+WEAKEST = 0.04  # of the width of the 90% interval, which is about an eighth of a typical error
+# What a LOINC name says after the thing measured: its property, specimen and method.
+_LABORATORY_DETAIL = re.compile(
+    r" ?\[[^\]]*\]| in (Serum|Plasma|Blood)(,? (or )?(Serum|Plasma|Blood))*| by [A-Z].*| - Reported"
+)
+_SNOMED_TAG = re.compile(r" \((disorder|finding|situation|procedure|regime/therapy|observable entity)\)")
 MOST_POINTS = 1000  # beyond this, the history is drawn as an image within the SVG
 BAND_COLOURS = ("#f1f7f2", "#fdf6e3", "#fceada", "#f9dcd3", "#f3cdc8")  # by the thresholds that a band is beyond
+
+
+def short_name(name: str, kind: str) -> str:
+    parts = (
+        (_LABORATORY_DETAIL if kind == "measurement" else _SNOMED_TAG).sub("", part) for part in name[:500].split(" / ")
+    )
+    return fit(" / ".join(dict.fromkeys(parts)).strip() or name, LONGEST_NAME)
 
 
 def event_text(row: Any) -> str:
@@ -28,7 +43,7 @@ def event_text(row: Any) -> str:
     else:
         first, last = (f"{date.month_name()} {date.year}" for date in (row.first_date, row.last_date))
         when = f"in {first}" if first == last else f"from {first} to {last}"
-    words = [w.capital(row.name)]
+    words = [w.capital(short_name(row.name, row.kind))]
     if pd.notna(row.value):
         value = w.number(row.value, w.decimals(row.value))
         value = value.rstrip("0").rstrip(".") if "." in value else value
@@ -48,6 +63,7 @@ def person_page(found: Explanation, *, simulated: bool) -> str:
             person=asked[made].iloc[0],
             simulated=simulated,
             notes=[note for note in asked["note"][made].unique() if note],
+            risks=_risks(found),
             panels=[_panel(found, entry, asked.loc[entry["name"]]) for entry in shown],
             refused=[(e["label"], asked["note"][e["name"]]) for e in found.targets if not made[e["name"]]],
         )
@@ -59,13 +75,37 @@ def is_person_page(path: Path) -> bool:
         return b"<title>Forecasts for one person</title>" in file.read(1000)
 
 
+def _risks(found: Explanation) -> list[dict[str, Any]]:
+    """Those that the person does not have today come first, the likeliest at the top."""
+    if found.risks is None:
+        return []
+    targets, rows = {entry["name"]: entry for entry in found.targets}, []
+    known = found.risks.dropna(subset="probability").set_index("condition")
+    for condition in (one for one in found.conditions if one.name in known.index):
+        today, chance = known.loc[condition.name, ["today", "probability"]]
+        state = "Not known" if pd.isna(today) else "Present" if today else "Absent"
+        rule = w.rule_text(condition.rule, targets)
+        rows.append({"label": condition.label, "rule": rule, "today": state, "chance": chance})
+    rows.sort(key=lambda row: (row["today"] == "Present", -row["chance"]))
+    if len(absent := [w.lower_first(row["label"]) for row in rows if row["today"] == "Absent"]) > 1:
+        rule = f"At least one of {w.listing(absent)}"
+        rows.insert(0, {"label": ANY_LABEL, "rule": rule, "today": "", "chance": known["probability"][ANY]})
+    return rows
+
+
 def _panel(found: Explanation, entry: dict[str, Any], asked: pd.Series) -> dict[str, Any]:
     own = found.attributions[found.attributions["target"] == entry["name"]]
     places = w.decimals(asked["upper"] - asked["lower"], 2)
-    named = own[own["kind"] != "other"][:EVENTS_SHOWN]
+    noise = (2 * own["standard_error"]).clip(lower=WEAKEST * (asked["upper"] - asked["lower"]))
+    named = own[(own["kind"] != "other") & (own["attribution"].abs() > noise)][:EVENTS_SHOWN]
     events = list(zip(named["event"], named["attribution"], strict=True))
     if len(own) > len(named):
-        events.append(("All other events together", own["attribution"].drop(named.index).sum()))
+        events.append(
+            (
+                "All other events together" if len(named) else "All events together; none stands out",
+                own["attribution"].drop(named.index).sum(),
+            )
+        )
     largest = max(abs(effect) for _, effect in events) or 1
     fine = min(max(w.decimals(largest, 2), places), places + 2)
     return {
@@ -73,6 +113,7 @@ def _panel(found: Explanation, entry: dict[str, Any], asked: pd.Series) -> dict[
         "unit": w.unit_name(entry["unit"]),
         "forecast": w.number(asked["forecast"], places),
         "interval": f"{w.number(asked['lower'], places)} to {w.number(asked['upper'], places)}",
+        "last": w.number(asked["last_value"], places) if pd.notna(asked["last_value"]) else "",
         "baseline": w.number(own["baseline"].iloc[0], fine),
         "total": w.number(asked["forecast"], fine),
         "events": [(text, w.number(effect, fine, signed=True), effect / largest) for text, effect in events],
