@@ -32,6 +32,7 @@ def time_all(people: int, folder: Path) -> dict[str, tuple[float | str, float | 
         "prepare": ((export,), {}),
         "train": ((export,), {"max_steps": STEPS}),
         "predict": ((model, export), {}),
+        "risks": ((model, export), {}),
         "compare": ((export,), {"folds": 2, "models": "last_value,ridge,ehrbert", "max_steps": STEPS}),
         "evaluate": ((model, export), {}),
         "explain": ((model, export), {"person": 7}),

@@ -1,4 +1,4 @@
-"""`predict` beside the work that it cannot avoid, and the time that one person takes."""
+"""`predict` beside the work that it cannot avoid and beside `risks`, and the time that one person takes."""
 
 import tempfile
 import time
@@ -58,6 +58,8 @@ def main() -> None:
         prepared, out = Path(folder, "prepared"), Path(folder, "forecasts.csv")
         prepare = measure(*EHRBERT, "prepare", export, "--out", prepared).seconds
         predict = measure(*EHRBERT, "predict", checkpoint, export, "--out", out).seconds
+        risks = measure(*EHRBERT, "risks", checkpoint, export, "--out", Path(folder, "risks.csv")).seconds
+        print_table("Seconds", [{"`predict`": predict, "`risks`": risks, "Ratio": risks / predict}])
         forward = forward_seconds(checkpoint, prepared)
         row = {"`prepare`": prepare, "Forward passes": forward, "`predict`": predict}
         print_table(

@@ -64,6 +64,7 @@ class Layout:
         is_own: Whether a file with these columns is one.
         check: Refuses a model that cannot give it, before the source is read.
         rows: About how many it has for a person and a horizon.
+        check_size: Refuses so many people and horizons, before they are forecast.
     """
 
     name: str
@@ -71,6 +72,7 @@ class Layout:
     is_own: Callable[[list[str]], bool]
     check: Callable[[EHRBertProcessor], Any] = bool
     rows: int = 11
+    check_size: Callable[[int], Any] = bool
 
 
 @dataclass
@@ -113,6 +115,7 @@ def answer(question: Question, layout: Layout, out: str | os.PathLike[str] | Non
 
     with staged_file(path, overwrite=overwrite, is_earlier=is_earlier) if path else nullcontext() as staged:
         forecaster, data, index = open_inputs(question, staged and staged.parent, layout.check)
+        layout.check_size(len(data.people if index is None else index.subject_id) * len(forecaster.horizons))
         found = Predictions(forecaster, *_forecast(forecaster, data, index), layout)
         if not staged:
             return found

@@ -43,7 +43,10 @@ def predict(
         options: Those for reading a source.
     """
     question = Question(model, source, as_of, years, revision, options)
-    return answer(question, layout_of(draws, seed), out, overwrite=overwrite).table()
+    layout = layout_of(draws, seed)
+    if draws is not None:  # unlike the command, this holds them all
+        layout.check_size = partial(drawing.check_draws, draws, seed)
+    return answer(question, layout, out, overwrite=overwrite).table()
 
 
 def layout_of(draws: int | None, seed: int) -> Layout:

@@ -75,7 +75,7 @@ def recalibrate(
         calibration.targets[target] = replace(calibration.targets[target], shift=shift, slope=slope, ages=ages)
     fits = with_quantiles(calibration, encoded.evidence, logits, labels, np.ones(len(rows)), windows.person, enough)
     fits = with_bends(fits, encoded.evidence, logits, labels, last, np.ones(last.shape), np.zeros(len(rows), bool))
-    fits = with_correlations(fits, encoded.evidence, logits, labels)
+    fits = with_correlations(fits, encoded.evidence, logits, labels, windows.person)
     return {name: fit for number, (name, fit) in enumerate(fits.to_dict().items()) if number in enough}
 
 

@@ -20,7 +20,7 @@ SPREAD_WEIGHTS = {
     "at_visit": (0.0, None, 0),
 }
 PRIOR_LABELS = 30
-FEWEST_PAIRS = 30  # windows with a label of both targets, for a correlation
+FEWEST_PAIRS = 20  # people with a label of both targets, for a correlation
 POOLED_LABELS = 60  # a target with this many labels gives equal weight to its own errors and to those of all targets
 
 
@@ -57,13 +57,13 @@ def with_quantiles(
 
 
 def with_correlations(
-    calibration: Calibration, evidence: np.ndarray, logits: np.ndarray, labels: np.ndarray
+    calibration: Calibration, evidence: np.ndarray, logits: np.ndarray, labels: np.ndarray, person: np.ndarray
 ) -> Calibration:
-    """`calibration`, with the correlation of each two targets' errors where enough windows have both."""
+    """`calibration`, with the correlation of each two targets' errors where enough people have both."""
     errors = pd.DataFrame(_scaled_errors(calibration, evidence, logits, labels))
-    scores, known = ndtri(errors.rank() / (errors.count() + 1)), errors.notna().to_numpy(float)
-    pairs = known.T @ known
-    found = scores.corr(min_periods=FEWEST_PAIRS).to_numpy() * pairs / (pairs + 3)  # drawn toward 0 where few
+    scores, known = ndtri(errors.rank() / (errors.count() + 1)), errors.notna().to_numpy()
+    people = np.array([[len(np.unique(person[one & other])) for one in known.T] for other in known.T])
+    found = np.where(people >= FEWEST_PAIRS, scores.corr(), np.nan) * people / (people + 3)  # nearer 0 where few
     names, fitted = calibration.processor.target_names, []
     for fit, row in zip(calibration.targets, found.round(4).tolist(), strict=True):
         own = {name: value for name, value in zip(names, row, strict=True) if not np.isnan(value)}

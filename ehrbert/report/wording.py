@@ -10,6 +10,7 @@ from ehrbert.report.models import MODELS
 
 WITHHELD = "–"
 USEFUL_FLOOR = 0.5
+WELL_KNOWN = ("sbp", "dbp", "hdl", "ldl", "bmi")  # by their abbreviations
 UNITS = {"mm[Hg]": "mmHg", "kg/m2": "kg/m²", "{ratio}": "", "1": ""}
 
 
@@ -28,11 +29,12 @@ def lower_first(text: str) -> str:
 
 
 def rule_text(rule: str, targets: dict[str, dict[str, Any]]) -> str:
-    """A condition's rule with short names and units, from the catalogue's entries by name."""
+    """A condition's rule with labels and units, from the catalogue's entries by name."""
 
     def comparison(found: re.Match[str]) -> str:
         entry, sign = targets[found[1]], {">=": "≥", "<=": "≤"}.get(found[2], found[2])
-        return f"{entry['short']} {sign} {found[3]} {unit_name(entry['unit'])}".strip()
+        name = entry["short" if found[1] in WELL_KNOWN else "label"]
+        return f"{name} {sign} {found[3]} {unit_name(entry['unit'])}".strip()
 
     return re.sub(r"(\w+) ([<>]=?) (\S+)", comparison, rule)
 

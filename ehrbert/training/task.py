@@ -167,7 +167,7 @@ class Task:
         tuning = evidence[~train], logits[~train], labels[~train], weights[~train], self.windows.person[rows[~train]]
         fitted = with_quantiles(Calibration(processor, targets), *tuning, np.arange(len(targets)))
         fitted = with_bends(fitted, evidence, logits, labels, self.last[rows], weights, train)
-        return with_correlations(fitted, evidence, logits, labels)
+        return with_correlations(fitted, evidence, logits, labels, self.windows.person[rows])
 
     def _horizons_covered(self, target: int) -> list[float]:
         """The unbroken range of horizons, around the scored one, that enough training people had a label for."""

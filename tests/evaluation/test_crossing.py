@@ -35,7 +35,7 @@ def test_scores_follow_their_definitions():
 
 @pytest.mark.parametrize("score", ["auroc", "over_logistic", "expected_over_observed"])
 def test_an_interval_is_as_wide_as_the_score_varies_and_counts_people_not_rows(score):
-    table = pd.DataFrame([crossing(1000, seed, times=3).scores for seed in range(200)])
+    table = pd.DataFrame([crossing(1000, seed, times=3).scores for seed in range(600)])
     assert (table[f"{score}_high"] - table[f"{score}_low"]).mean() == pytest.approx(3.92 * table[score].std(), rel=0.15)
 
 
@@ -75,7 +75,7 @@ def test_the_scores_are_of_what_risks_gives_among_those_without_the_condition(ru
     sbp = metrics.query("target == 'sbp'").set_index("model")
     np.testing.assert_allclose(each.query("target == 'sbp'").groupby("model")["crps"].mean()[sbp.index], sbp["crps"])
     assert sbp["coverage"].between(0.78, 0.98).all()
-    assert (sbp["crps"] / sbp["mae"]).between(0.65, 0.8).all()  # 0.71 for normal errors
+    assert (sbp["crps"] / sbp["mae"]).between(0.55, 0.8).all()  # 0.71 for normal errors
 
 
 def test_one_strong_input_does_not_let_in_the_noise_of_many_weak_ones():

@@ -60,9 +60,10 @@ def test_correlations_and_heaped_readings_are_learnt(normal):
     values = mean + spread * errors
     values[:, 1] = np.round(values[:, 1] / 5) * 5  # so 78 is written down as 80
     labels = normal.processor.scale(values)
-    correlation = JointForecast(with_correlations(normal, evidence, logits, labels)).correlation
+    correlation = JointForecast(with_correlations(normal, evidence, logits, labels, np.arange(size))).correlation
     assert correlation[0, 1] == pytest.approx(0.6, abs=0.03)
     assert abs(correlation[0, 2]) < 0.03
+    assert with_correlations(normal, evidence, logits, labels, np.arange(size) % 19).targets == normal.targets
     bent = with_bends(normal, evidence, logits, labels, mean, np.ones(mean.shape), np.zeros(size, bool))
     before, after = (one.distributions(mean, spread).probabilities["p_ge_80"][:, 1].mean() for one in (normal, bent))
     assert before < 0.9 * (values[:, 1] >= 80).mean()
@@ -91,7 +92,7 @@ def test_draws_match_the_intervals_and_the_risks_and_agree(run):
     assert (draws["total_cholesterol"] - draws["hdl"] - draws["non_hdl"]).abs().quantile(0.995) < 3.001
     assert draws[draws["person_id"] == "a"][["sbp", "dbp"]].corr().iloc[0, 1] > 0.3
     risks = ehrbert.risks(run, PEOPLE).query("condition == 'hypertension'")
-    shares = ((draws["sbp"] >= 130) | (draws["dbp"] >= 80)).groupby(draws["person_id"]).mean()
+    shares = ((draws["sbp"] >= 130) | (draws["dbp"] >= 80)).groupby(draws["person_id"], sort=False).mean()
     np.testing.assert_allclose(shares, risks["probability"], atol=0.015)
 
 
@@ -100,7 +101,7 @@ def test_a_person_s_draws_follow_the_seed_and_nobody_else(run, tmp_path):
     assert both.groupby(["person_id", "years"]).size().tolist() == [20] * 4
     np.testing.assert_allclose(pd.read_csv(tmp_path / "draws.csv")["sbp"], both["sbp"])
     alone, other = (ehrbert.predict(run, PEOPLE[5:], draws=20, seed=seed)["sbp"] for seed in (0, 1))
-    np.testing.assert_allclose(alone, both["sbp"][-20:], atol=0.011)
+    np.testing.assert_allclose(alone, both.query("person_id == 'b' and years == 3")["sbp"], atol=0.011)
     assert (alone - other).abs().mean() > 1
     ehrbert.predict(run, PEOPLE, tmp_path / "draws.csv", draws=2, overwrite=True)
 
@@ -108,8 +109,10 @@ def test_a_person_s_draws_follow_the_seed_and_nobody_else(run, tmp_path):
 @pytest.mark.parametrize("years", [[3, 1, 2], "1,2,3", np.arange(1, 4)])
 def test_several_horizons_are_each_horizon_s_forecasts(run, years):
     each = pd.concat(ehrbert.predict(run, PEOPLE, years=one) for one in (1, 2, 3))
-    each = each.sort_values(["person_id", "years"], kind="stable", ignore_index=True)
-    pd.testing.assert_frame_equal(ehrbert.predict(run, PEOPLE, years=years), each, atol=0.011)
+    found = ehrbert.predict(run, PEOPLE, years=years)
+    assert found["years"][:33].tolist() == np.repeat([1, 2, 3], 11).tolist()
+    tables = (table.sort_values("person_id", kind="stable", ignore_index=True) for table in (found, each))
+    pd.testing.assert_frame_equal(*tables, atol=0.011)
 
 
 @pytest.mark.parametrize(
@@ -124,3 +127,9 @@ def test_several_horizons_are_each_horizon_s_forecasts(run, years):
 def test_a_wrong_request_is_refused(run, options, message):
     with pytest.raises(EHRBertError, match=message):
         ehrbert.predict(run, PEOPLE, **options)
+
+
+def test_too_many_draws_for_memory_are_refused_before_a_file_is_written(run, export, tmp_path):
+    with pytest.raises(EHRBertError, match="24,000,000 rows"):
+        ehrbert.predict(run, export, tmp_path / "draws.csv", draws=10_000, years=[1, 2, 3, 4])
+    assert not list(tmp_path.iterdir())
