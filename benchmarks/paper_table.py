@@ -1,9 +1,10 @@
 """Every model on its full schedule, as in the paper's Table II, with the fits side by side in processes of their own.
 
-    python benchmarks/paper_table.py SOURCE OUT [--folds 5] [--jobs 12]
+    python benchmarks/paper_table.py SOURCE OUT [--folds 5] [--jobs 12] [--only paper,behrt]
 
 Without `--folds` it scores the held-out fifth. The scores are those of `ehrbert compare`, which fits one model at a
-time and so leaves most of a GPU idle. Started again, it goes on from what `OUT` holds.
+time and so leaves most of a GPU idle. Started again, it goes on from what `OUT` holds. `--only` fits some models and
+prints no table, so that the recurrent networks can run on the CPU while the transformers have the GPU.
 """
 
 import argparse
@@ -24,13 +25,15 @@ from ehrbert.evaluation.experiment import Experiment
 from ehrbert.evaluation.metrics import mean_gain
 from ehrbert.readers import read
 from ehrbert.study import open_study
+from ehrbert.training.presets import split_list
 
 # The slowest first. The models of a pair share their pre-training.
 GROUPS = [
     ("paper", "no_mtr"),
     ("only_conditions", "behrt"),
     ("stagenet",),
-    ("ehrbert", "retain", "dipole"),
+    ("retain", "dipole"),
+    ("ehrbert",),
     SIMPLE_MODELS,
 ]
 CLAIMS = {"paper": ("retain", "dipole", "stagenet", "behrt", "no_mtr", "only_conditions"), "ehrbert": ("paper",)}
@@ -66,10 +69,15 @@ def main() -> None:
     parser.add_argument("out", type=Path)
     parser.add_argument("--folds", type=int)
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--only", type=split_list)
     given = parser.parse_args()
+    groups = [tuple(name for name in names if name in (given.only or MODELS)) for names in GROUPS]
+    jobs = [(names, fold) for names in groups if names for fold in range(given.folds or 1)]
     (given.out / "folds").mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(given.jobs, get_context("spawn")) as pool:
-        list(pool.map(partial(fit, given), [(names, fold) for names in GROUPS for fold in range(given.folds or 1)]))
+        list(pool.map(partial(fit, given), jobs))
+    if given.only:
+        return
     validation = open_validation(given, "")
     forecasts, curves, _ = validation.pooled(MODELS)
     experiment = Experiment.of("compare", {}, validation.study, validation.fold, forecasts, curves)

@@ -159,8 +159,8 @@ class Prepared:
         make_private(folder)
 
     @classmethod
-    def open(cls, folder: Path) -> "Prepared":
-        """Open a folder that `prepare` wrote."""
+    def open(cls, folder: Path, *, verify: bool = True) -> "Prepared":
+        """Open a folder that `prepare` wrote. With `verify`, every file is read to check its checksum."""
         try:
             manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
             if manifest["format_version"] > FORMAT_VERSION:
@@ -173,7 +173,7 @@ class Prepared:
                 path, size = folder / name, manifest["files"][name]
                 if not path.is_file() or path.stat().st_size != size:
                     raise _damaged(path)
-                if name in checksums and checksum(path) != checksums[name]:
+                if verify and name in checksums and checksum(path) != checksums[name]:
                     raise _damaged(path)
             has_followup = "metadata/followup.parquet" in manifest["files"]  # format 1 has none
             return cls(

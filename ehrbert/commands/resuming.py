@@ -20,11 +20,14 @@ log = logging.getLogger("ehrbert")
 
 
 def read_once(
-    source: Source, workdir: Path, progress: Path, options: dict[str, Any], people: list[str] | None = None
+    source: Source, workdir: Path, progress: Path | None, options: dict[str, Any], people: list[str] | None = None
 ) -> Prepared:
-    """Read a source, or open what an earlier run made of the same files. A database may have changed, and is read."""
+    """Read a source, or open what an earlier run made of the same files. A database may have changed, and is read.
+
+    Without a `progress` folder, nothing is kept.
+    """
     path = local_path(source)
-    if path is None or not path.exists() or is_prepared(path):
+    if progress is None or path is None or not path.exists() or is_prepared(path):
         return read_and_report(source, workdir, options, people)
     people = people if is_database(path) else None  # files are read whole
     others = [options[name] for name in ("vocabulary", "targets") if isinstance(options.get(name), str | os.PathLike)]
@@ -41,7 +44,7 @@ def read_once(
     (workdir / "kept").mkdir()
     data.save(workdir / "kept", workdir=workdir.resolve())
     (workdir / "kept").rename(kept)
-    return replace(Prepared.open(kept), name=data.name)
+    return replace(Prepared.open(kept, verify=False), name=data.name)
 
 
 def training_folder(progress: Path, study: Study, *settings: Any) -> Path:

@@ -98,7 +98,7 @@ class TrainingPlan:
     people: dict[str, Any] = field(default_factory=dict)  # like the next, known once the data is read
     overlap: Overlap | None = None
 
-    def prepare(self, source: Source, workdir: Path, progress: Path) -> tuple[Study, Task]:
+    def prepare(self, source: Source, workdir: Path, progress: Path | None = None) -> tuple[Study, Task]:
         reading = self.options.reading
         if self.start is not None and not was_prepared(source):
             reading = {"targets": Catalogue.from_dict(self.start.processor.catalogue)} | reading

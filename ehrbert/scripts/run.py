@@ -100,7 +100,7 @@ class TrainingRun:
             plan.recipe = with_config(plan.recipe, model_args.overrides())
             # Settings that do not agree are refused before the data is read.
             EHRBertConfig(**(SIZES["small"] if plan.recipe.summaries else {}) | plan.recipe.config)
-            study, task = plan.prepare(self._source(data_args), self.workdir, progress=self.workdir)
+            study, task = plan.prepare(self._source(data_args), self.workdir)
             self._prepared = plan, study
             script = Path(sys.argv[0]).read_bytes() if Path(sys.argv[0]).is_file() else None  # people edit these
             return task, plan.training_folder(self.out / PROGRESS, study, self.name, asdict(plan.recipe), script)
