@@ -121,7 +121,7 @@ def summarise_series(
     seen, divisor = count > 0, np.maximum(count, 1)
     newest = np.full(size, -1)
     np.maximum.at(newest, cell, np.arange(len(cell)))
-    last, since = np.append(score, 0)[newest], np.append(ago, 0)[newest]
+    last, since = np.append(score, np.float64(0))[newest], np.append(ago, np.float64(0))[newest]
     behind = ago - since[cell]
     quick, slow = np.exp2(-behind), np.exp2(behind / -4)  # half-lives of one and four years
     weight = total(slow)
@@ -157,7 +157,7 @@ def summarise_codes(window: np.ndarray, code: np.ndarray, ago: np.ndarray, shape
 
 def summarise_person(readings: Readings, windows: Windows, age: np.ndarray) -> np.ndarray:
     """PERSON and the splines for each window, from a scaled age and the visits that hold something the model knows."""
-    keys, days = readings.keys, np.append(readings.day, 0)
+    keys, days = readings.keys, np.append(readings.day, np.int64(0))
     visits = keys[run_starts(readings.visit)]
     first_visit, last_visit = windows.slices(visits)
     year_ago = Windows(windows.person, windows.cutoff - 365, windows.years).slices(visits)[1]

@@ -1,7 +1,7 @@
 """What every EHRBert model shares, and the register of heads."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -22,10 +22,8 @@ HEADS: dict[str, type["EHRBertPreTrainedModel"]] = {}
 
 VALUE_STD = 0.3  # of the first weights on values, in a model of visits
 
-Head = TypeVar("Head", bound=type["EHRBertPreTrainedModel"])
 
-
-def register_head(auto_class: str) -> Callable[[Head], Head]:
+def register_head[Head: type["EHRBertPreTrainedModel"]](auto_class: str) -> Callable[[Head], Head]:
     """A decorator that lets checkpoints of a model class be opened by name.
 
     Args:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 
@@ -24,7 +24,7 @@ __all__ = ["Source", "is_database", "local_path", "read"]
 
 log = logging.getLogger("ehrbert")
 
-Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Mapping[str, pd.DataFrame] | Prepared
+type Source = str | os.PathLike[str] | pd.DataFrame | Mapping[str, pd.DataFrame] | Prepared
 
 DATABASE_SUFFIXES = (".duckdb", ".ddb", ".sqlite", ".sqlite3", ".db")
 _URL = re.compile(r"[A-Za-z][\w+:]+://")

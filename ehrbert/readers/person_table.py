@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeAlias
 from unicodedata import normalize
 
 import numpy as np
@@ -22,7 +21,7 @@ from ehrbert.readers.files import TABLE_FILE, FrameTable, Table, as_columns, vis
 from ehrbert.readers.folders import open_shards
 from ehrbert.readers.options import Options
 
-TableSource: TypeAlias = str | os.PathLike[str] | pd.DataFrame
+type TableSource = str | os.PathLike[str] | pd.DataFrame
 PERSON_ID = ("personid", "subjectid", "patientid")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,8 +18,6 @@ MAX_PERSON_ROWS = 20_000_000
 MAX_TERMS = 2_000_000
 MAX_WORKERS = 4  # each holds about 200 bytes for every row of a shard
 
-Item = TypeVar("Item")
-
 
 def by_bucket(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The records in the order of a hash of their subject, and where each bucket starts."""
@@ -28,7 +26,7 @@ def by_bucket(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return records.take(np.argsort(bucket, kind="stable")), starts
 
 
-def read_ahead(items: Iterable[Item]) -> Iterator[Item]:
+def read_ahead[Item](items: Iterable[Item]) -> Iterator[Item]:
     """Make the next item in another thread while this one is used."""
     source = iter(items)
     with ThreadPoolExecutor(1) as pool:

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from accelerate import PartialState
@@ -45,8 +45,6 @@ RESULT = Result(CONFIG)
 OF_ONE_PROCESS = ("local_rank", "logging_dir", "hub_token")
 REFUSALS = (EHRBertError, StrictDataclassError, OSError)  # these end a script in one line
 
-Value = TypeVar("Value")
-
 
 @dataclass
 class TrainingRun:
@@ -66,7 +64,7 @@ class TrainingRun:
     _prepared: tuple[TrainingPlan, Study] | None = field(default=None, init=False)
     _progress: Path = field(init=False)
 
-    def on_main(self, work: Callable[[], Value]) -> Value:
+    def on_main[Value](self, work: Callable[[], Value]) -> Value:
         """Call `work` on the main process alone, and give every rank its result, or its refusal."""
         shared: list[Any] = [None]
         if self.state.is_main_process:

@@ -3,17 +3,13 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
 
 import torch
 
 MOST_THREADS = 8  # each holds a part in memory, and more would mostly wait for the interpreter
 
-Part = TypeVar("Part")
-Result = TypeVar("Result")
 
-
-def in_threads(work: Callable[[Part], Result], parts: Iterable[Part]) -> Iterator[Result]:
+def in_threads[Part, Result](work: Callable[[Part], Result], parts: Iterable[Part]) -> Iterator[Result]:
     """`map`, on the cores that torch may use, and never far ahead of the caller."""
     cores, parts = torch.get_num_threads(), list(parts)
     threads = min(cores, len(parts), MOST_THREADS)
