@@ -1,3 +1,3 @@
-from ehrbert.cli import main
+from ehrbert.cli import run
 
-main()
+run()

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -25,15 +26,20 @@ transformers.pipeline("ehr-forecast", model=model, trust_remote_code=True)(pd.re
 def test_a_released_checkpoint_forecasts_as_it_did(preset):
     expected = pd.read_csv(RELEASED / f"{preset}.csv")
     found = ehrbert.predict(RELEASED / preset, RELEASED / "events.csv").dropna(subset="forecast")
-    numbers = expected.select_dtypes("number").drop(columns="note").columns
-    pd.testing.assert_frame_equal(found[numbers].reset_index(drop=True), expected[numbers], atol=1e-3, rtol=0)
+    assert_same_numbers(found.reset_index(drop=True), expected.drop(columns="note"))
+
+
+def assert_same_numbers(found, expected):
+    """Forecasts are now rounded to two decimals."""
+    for name in expected.select_dtypes("number"):
+        tolerance = 0.006 if name in ("forecast", "lower", "upper") else 0.001
+        np.testing.assert_allclose(found[name], expected[name], atol=tolerance, rtol=0, err_msg=name)
 
 
 def assert_as_released(found):
     expected = pd.read_csv(WHOLE / "forecasts.csv").set_index(["person_id", "target"])
     found = found.dropna(subset="forecast").set_index(["person_id", "target"]).loc[expected.index]
-    numbers = expected.select_dtypes("number").columns
-    pd.testing.assert_frame_equal(found[numbers], expected[numbers], atol=1e-3, rtol=0, check_index_type=False)
+    assert_same_numbers(found, expected)
 
 
 @pytest.mark.parametrize("source", ["events.csv", "prepared"])

@@ -23,14 +23,16 @@ LINES = [
     "prepare omop.sqlite --out prepared-database",
     "train table.csv --out run --max-steps 2",
     "predict run/model prepared --out forecasts.parquet",
+    "risks run/model prepared --out risks.csv",
     f"explain run/model table.csv --person {PERSON} --out person.html",
     "evaluate run/model table.csv --out check",
     "compare table.csv --out comparison --folds 2 --models ridge,retain --max-steps 2",
     "demo",
 ]
 SCRIPT = """
-import json, os, shlex, socket, sys, tempfile
+import atexit, json, multiprocessing, os, shlex, socket, sys, tempfile
 
+atexit.register(os._exit, 0)  # as the command does
 seen = {"network": [], "written": [], "finished": []}
 
 def record(event, arguments):
@@ -42,6 +44,7 @@ def record(event, arguments):
         seen["written"].append(os.path.abspath(arguments[0]))
 
 tempfile.gettempdir()  # it tries the folder with a file of its own
+multiprocessing.get_context()  # and so does this
 sys.addaudithook(record)
 from ehrbert.cli import main
 from ehrbert.commands.demo import demo
@@ -53,7 +56,7 @@ for line in sys.argv[1:]:
         main()
     except SystemExit as end:
         seen["finished"].append(end.code)
-print(json.dumps(seen))
+print(json.dumps(seen), flush=True)
 """
 ELSEWHERE = ("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "HF_HOME")
 
@@ -99,7 +102,7 @@ def seen(folder):
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.stdout.endswith("}\n"), done.stderr[-4000:]
     return json.loads(done.stdout.splitlines()[-1]) | {"said": done.stderr}
 
 

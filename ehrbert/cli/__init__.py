@@ -1,5 +1,6 @@
 """The `ehrbert` command: its messages, and how it ends. It imports little, so that it is soon ready for Ctrl-C."""
 
+import atexit
 import gc
 import logging
 import os
@@ -19,12 +20,41 @@ SHORTAGES = {
     "no space left|disk quota exceeded": "the disk is full; free some space, or name an output on another disk",
     "memory ?error|out of memory|allocate memory|bad_alloc": "out of memory; free some, or use fewer people",
 }
+# What Transformers imports for other kinds of model and data. It is a quarter of a command's start-up.
+SELDOM_NEEDED = ("transformers.loss.", "transformers.quantizers", "peft", "datasets", "scipy", "sklearn")
 
 
 def build_app() -> Any:
     from ehrbert.cli.app import build
 
     return build(before_work=_begin_work)
+
+
+def run() -> None:
+    """`main`, in a process of its own: it may change how libraries are imported, and how Python ends."""
+    status = 1
+
+    @atexit.register  # first, so that it runs after every library's own
+    def leave() -> None:
+        """Taking the libraries apart takes a second, and Triton then reports the frozen objects as leaks."""
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, AttributeError):
+                stream.flush()
+        os._exit(status)
+
+    if sys.version_info >= (3, 15):  # `make gpu-check` may run on an older one
+        sys.set_lazy_imports_filter(_can_wait)
+        sys.set_lazy_imports("all")
+    try:
+        main()
+    except SystemExit as end:
+        status = end.code if isinstance(end.code, int) else int(end.code is not None)
+        raise
+    status = 0
+
+
+def _can_wait(importer: str | None, name: str, _: Any) -> bool:
+    return name.startswith(SELDOM_NEEDED) and str(importer).startswith("transformers.")
 
 
 def main() -> None:

@@ -28,4 +28,5 @@ def predict(
     from ehrbert.commands.forecasting import Question, answer
     from ehrbert.commands.predict import layout_of
 
-    answer(Question(model, source, as_of, years, revision, options), layout_of(draws, seed), out, overwrite=overwrite)
+    question = Question(model, source, as_of, years, revision, options)
+    answer(question, layout_of(draws, seed), out, overwrite=overwrite, keep=False)

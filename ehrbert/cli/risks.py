@@ -29,4 +29,4 @@ def risks(
     from ehrbert.commands.risks import layout_of
 
     layout = layout_of(pairs_of("--condition", "NAME=RULE", condition or []))
-    answer(Question(model, source, as_of, years, revision, options), layout, out, overwrite=overwrite)
+    answer(Question(model, source, as_of, years, revision, options), layout, out, overwrite=overwrite, keep=False)

@@ -81,12 +81,13 @@ def measurement_weights(experiment: Experiment) -> np.ndarray:
     known = pd.DataFrame(known, dtype=np.float32)
     known = ((known - known.mean()) / known.std()).loc[:, known.std() > 0].fillna(0).clip(-5, 5).to_numpy()
     scored = np.searchsorted(side, np.flatnonzero(cohort.has_label)[experiment.rows])
+    known = known * 0.1**0.5  # ten times the usual penalty, whose own option is being renamed in scikit-learn
     weights = np.full(experiment.labels.shape, np.nan)
     for target, outcome in enumerate(outcomes.T[:-1]):
         alive = np.flatnonzero(outcome != DIED)
         alive = alive[:: len(alive) // MOST_FITTED + 1]
         is_measured = outcome[alive] == MEASURED
         if min(is_measured.sum(), (~is_measured).sum()) >= fewest and known.shape[1]:
-            chance = LogisticRegression(C=0.1, max_iter=500).fit(known[alive], is_measured).predict_proba(known[scored])
+            chance = LogisticRegression(max_iter=500).fit(known[alive], is_measured).predict_proba(known[scored])
             weights[:, target] = 1 / np.maximum(chance[:, 1], is_measured.mean() / MOST_WEIGHT)
     return weights

@@ -60,8 +60,9 @@ def test_no_baseline_sees_the_label_of_someone_whom_it_scores():
     before, after = (site_baselines(study, fold, rows, seed=0) for study in studies)
     person = studies[0].person_ids.tolist().index("p0")
     for name in ("mean", "last_value", "ridge", "trees"):
-        assert before[name][person, 0] == after[name][person, 0]
-    assert (before["mean"][:, 0] != after["mean"][:, 0]).any()
+        for part in ("mean", "lower", "upper"):
+            assert getattr(before[name], part)[person, 0] == getattr(after[name], part)[person, 0]
+    assert (before["mean"].mean[:, 0] != after["mean"].mean[:, 0]).any()
 
 
 @pytest.mark.parametrize(("people", "baselines"), [(12, ["mean", "last_value"]), (1, ["last_value"])])

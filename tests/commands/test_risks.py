@@ -75,7 +75,9 @@ def test_a_released_checkpoint_gets_the_default_conditions_and_correlated_draws(
     old = Path(__file__).parents[1] / "data" / "release-0.2.0" / "model"
     assert "conditions" not in json.loads((old / "processor_config.json").read_text())["catalogue"]
     assert ehrbert.risks(old, EVENTS).query("condition == 'hypertension'")["probability"].count() == 3
-    assert set(ehrbert.predict(old, EVENTS[:4], draws=5)["note"]) == {""}
+    draws = ehrbert.predict(old, EVENTS[:4], draws=500)
+    assert draws["sbp"].notna().all() and draws["glucose"].notna().all()
+    assert abs(draws.groupby("person_id")[["sbp", "glucose"]].corr().iloc[0, 1]) > 0.1
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,8 @@ def test_the_forecasts_beat_the_last_value_and_their_intervals_cover(table_run):
     assert sbp["rmse"]["ehrbert"] < 1.03 * sbp["rmse"]["ridge"] < sbp["rmse"]["last_value"] < sbp["rmse"]["mean"]
     assert sbp["rmse"]["trees"] < 0.75 * sbp["rmse"]["last_value"]
     assert 0.84 < sbp["coverage"]["ehrbert"] < 0.96
-    thresholds = pd.read_csv(table_run / "thresholds.csv").set_index(["target", "threshold", "people"]).sort_index()
+    thresholds = pd.read_csv(table_run / "thresholds.csv").query("model == 'ehrbert'")
+    thresholds = thresholds.set_index(["target", "threshold", "people"]).sort_index()
     assert thresholds.loc[("sbp", "p_ge_130", "everyone"), "auroc"] > 0.9
     assert thresholds.loc[("sbp", "p_ge_130", "everyone"), "calibration_error"] < 0.06
     assert (

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 import ehrbert
 from ehrbert.readers import read
@@ -46,7 +47,10 @@ def test_two_ranks_share_one_preparation(done):
 
 def test_regression_goes_on_from_the_pretrained_weights(done):
     before, after = (load_file(done[1] / name / "model.safetensors") for name in ("mlm", "mtr"))
-    torch.testing.assert_close({name: after[name] for name in before}, before)
+    old, new = (AutoTokenizer.from_pretrained(done[1] / name).get_vocab() for name in ("mlm", "mtr"))
+    moved = [new[token] for token in sorted(old, key=old.get)]  # another cohort orders the vocabulary otherwise
+    after = {name: after[name][moved] if len(before[name]) == len(old) else after[name] for name in before}
+    torch.testing.assert_close(after, before)
 
 
 def test_the_output_folder_is_a_checkpoint_with_scores(done):

@@ -40,7 +40,7 @@ def test_no_page_or_figure_shows_an_id_or_gives_back_a_small_count(
     text = re.sub(r"base64,[^\"]+", "", page) + "".join(path.read_text("utf-8") for path in folder.glob("*/*.svg"))
     assert not re.search(r"MRN\d|zorblatt", text, re.IGNORECASE)
 
-    counts = re.findall(r"(?<![\d,;])([\d,]+) people", text) + re.findall(r"Left out: ([\d,]+)", text)
+    counts = re.findall(r"(?<![\d,;])(\d[\d,]*) people", text) + re.findall(r"Left out: ([\d,]+)", text)
     for title, table in read_tables(page).items():
         if title.startswith("Characteristics"):
             shown = table[table["section"].isin(["", "Sex", "Race", "Ethnicity"])].iloc[:, 2:]

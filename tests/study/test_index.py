@@ -14,7 +14,7 @@ def trained(events, index, tmp_path_factory):
     index.to_csv(folder / "index.csv", index=False, sep=";")
     options = {"cohort": folder / "index.csv", "predictions": folder / "run" / "each.csv", "max_steps": 5}
     ehrbert.train(events, folder / "run", **options)
-    return folder / "run", pd.read_csv(folder / "run" / "each.csv", float_precision="round_trip")
+    return folder / "run", pd.read_csv(folder / "run" / "each.csv")
 
 
 def test_the_file_gives_the_people_their_cut_offs_and_their_splits(trained, events):
@@ -64,10 +64,10 @@ def test_predict_and_explain_take_the_same_file(trained, events, index, tmp_path
     scored = each.query("model == 'ehrbert' and target == 'sbp'").astype({"as_of": forecasts["as_of"].dtype})
     both = scored.merge(forecasts, on=["person_id", "as_of"])
     assert len(both) == len(scored)
-    np.testing.assert_allclose(both["forecast_x"], both["forecast_y"], atol=1e-3)
+    np.testing.assert_allclose(both["forecast_x"], both["forecast_y"], atol=0.006)  # one is rounded
     explained = ehrbert.explain(run, events, "p400", as_of=index).query("target == 'sbp'")
     latest = both.query("person_id == 'p400'").sort_values("as_of").iloc[-1]
-    assert explained["forecast"].iloc[0] == pytest.approx(latest["forecast_x"], abs=1e-3)
+    assert explained["forecast"].iloc[0] == pytest.approx(latest["forecast_x"], abs=0.006)
     with pytest.raises(EHRBertError, match="has no row of this person"):
         ehrbert.explain(run, events, "p599", as_of=index)
     with pytest.raises(EHRBertError, match="no such index file"):
