@@ -95,6 +95,7 @@ def compare(
         store = _claim(out, fingerprint([study.fingerprint, count, seed]), workdir, overwrite)
         try:
             validation = CrossValidation(study, fold, seed, store, training_folder(progress, study, count, seed))
+            validation.log_duration(recipes)
             fitted = validation.of_estimators(estimators, chosen.adjust(FORECAST))  # first, since they may fail
             validation.run(recipes)
             forecasts, curves, without = validation.pooled(recipes)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -17,6 +18,7 @@ import pyarrow.parquet as pq
 
 from ehrbert.checkpoint import Model, load_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
+from ehrbert.commands.mapped_table import MappedTable
 from ehrbert.commands.reading import read_and_report
 from ehrbert.errors import EHRBertError
 from ehrbert.events.schema import SCHEMA
@@ -64,7 +66,7 @@ class Layout:
         is_own: Whether a file with these columns is one.
         check: Refuses a model that cannot give it, before the source is read.
         rows: About how many it has for a person and a horizon.
-        check_size: Refuses so many people and horizons, before they are forecast.
+        check_size: Refuses to hold so many people and horizons in memory, before they are forecast.
     """
 
     name: str
@@ -90,24 +92,38 @@ class Predictions:
     def table(self, people: slice = slice(None)) -> pd.DataFrame:
         return self.layout.make(Outlook.of(self.forecaster, self.computed, self.people.iloc[people]))
 
-    def write(self, path: Path) -> Counter[str]:
-        """Returns the number of rows with each note."""
-        notes, as_parquet = Counter[str](), is_parquet(path)
-        step = max(ROWS_AT_ONCE // self.layout.rows // len(self.forecaster.horizons), 1)
+    @property
+    def people_at_once(self) -> int:
+        return max(ROWS_AT_ONCE // self.layout.rows // len(self.forecaster.horizons), 1)
 
-        def lay_out(start: int) -> tuple[pd.Series, Any]:
+    def write(self, path: Path, keep: Callable[[pd.DataFrame], Any] = id) -> Counter[str]:
+        """Returns the number of rows with each note. `keep` is given each part of the table."""
+        notes, as_parquet, step = Counter[str](), is_parquet(path), self.people_at_once
+
+        def lay_out(start: int) -> tuple[pd.DataFrame, Any]:
             table = self.table(slice(start, start + step))
-            return table["note"].value_counts(), to_arrow(table) if as_parquet else csv_bytes(table, header=start == 0)
+            return table, to_arrow(table) if as_parquet else csv_bytes(table, header=start == 0)
 
         with pq.ParquetWriter(path, to_arrow(self.table(slice(1))).schema) if as_parquet else path.open("wb") as file:
-            for counts, content in in_threads(lay_out, range(0, len(self.people), step)):
+            for table, content in in_threads(lay_out, range(0, len(self.people), step)):
                 file.write(content)
-                notes.update(counts.to_dict())
+                notes.update(table["note"].value_counts().to_dict())
+                keep(table)
         return notes
 
+    def write_and_keep(self, path: Path) -> tuple[Counter[str], pd.DataFrame]:
+        """Also the table. A large one is mapped from a file without a name beside `path`, which goes when it does."""
+        if len(self.people) <= self.people_at_once:
+            return self.write(path), self.table()
+        with tempfile.TemporaryFile(dir=path.parent) as file:
+            mapped = MappedTable(file)
+            return self.write(path, mapped.add), mapped.table()
 
-def answer(question: Question, layout: Layout, out: str | os.PathLike[str] | None, *, overwrite: bool) -> Predictions:
-    """Forecast, and write any file `out`, without holding the whole table."""
+
+def answer(
+    question: Question, layout: Layout, out: str | os.PathLike[str] | None, *, overwrite: bool, keep: bool = True
+) -> pd.DataFrame:
+    """Forecast, and write any file `out` in parts. Without `keep`, the table that is returned is empty."""
     path = None if out is None else Path(out).expanduser()
 
     def is_earlier(file: Path) -> bool:
@@ -115,18 +131,19 @@ def answer(question: Question, layout: Layout, out: str | os.PathLike[str] | Non
 
     with staged_file(path, overwrite=overwrite, is_earlier=is_earlier) if path else nullcontext() as staged:
         forecaster, data, index = open_inputs(question, staged and staged.parent, layout.check)
-        layout.check_size(len(data.people if index is None else index.subject_id) * len(forecaster.horizons))
+        if not staged:
+            layout.check_size(len(data.people if index is None else index.subject_id) * len(forecaster.horizons))
         found = Predictions(forecaster, *_forecast(forecaster, data, index), layout)
         if not staged:
-            return found
-        notes = found.write(staged)
+            return found.table()
+        notes, table = found.write_and_keep(staged) if keep else (found.write(staged), pd.DataFrame())
     log.info("Wrote %s rows of %s to %s, which holds personal data.", f"{notes.total():,}", layout.name, path)
     del notes[""]
     for note, count in notes.most_common(MOST_NOTES):
         log.info("%10s rows: %s", f"{count:,}", note)
     if others := sum(count for _, count in notes.most_common()[MOST_NOTES:]):
         log.info("%10s rows have other notes", f"{others:,}")
-    return found
+    return table
 
 
 def open_inputs(

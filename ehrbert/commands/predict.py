@@ -36,6 +36,7 @@ def predict(
         model, revision: A checkpoint's folder or Hub id, and its branch, tag or commit there.
         source: An export's path or database URL, a prepared folder, a DataFrame, or a dict of OMOP tables.
         out, overwrite: A file to write them to, as CSV or Parquet by its suffix, and whether to replace earlier ones.
+            With it, the source and a large table stay on disk beside that file, and not in memory.
         as_of: The last date that is read; by default each person's last event. An index file, as a path or a
             DataFrame, gives forecasts for each of its rows, in its order.
         years: How far ahead, as one number or several; by default the model's gap.
@@ -43,17 +44,15 @@ def predict(
         options: Those for reading a source.
     """
     question = Question(model, source, as_of, years, revision, options)
-    layout = layout_of(draws, seed)
-    if draws is not None:  # unlike the command, this holds them all
-        layout.check_size = partial(drawing.check_draws, draws, seed)
-    return answer(question, layout, out, overwrite=overwrite).table()
+    return answer(question, layout_of(draws, seed), out, overwrite=overwrite)
 
 
 def layout_of(draws: int | None, seed: int) -> Layout:
     if draws is None:
         return Layout("forecasts", forecasts_table, _are_forecasts)
     drawing.check_draws(draws, seed)
-    return Layout("draws", partial(drawing.draws_table, draws=draws, seed=seed), _are_draws, rows=draws)
+    make, check_size = partial(drawing.draws_table, draws=draws, seed=seed), partial(drawing.check_draws, draws, seed)
+    return Layout("draws", make, _are_draws, rows=draws, check_size=check_size)
 
 
 def _are_forecasts(columns: list[str]) -> bool:

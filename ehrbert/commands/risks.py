@@ -40,7 +40,7 @@ def risks(
         options: Those for reading a source.
     """
     question = Question(model, source, as_of, years, revision, options)
-    return answer(question, layout_of(conditions), out, overwrite=overwrite).table()
+    return answer(question, layout_of(conditions), out, overwrite=overwrite)
 
 
 def layout_of(conditions: Mapping[str, str] | None) -> Layout:

@@ -13,9 +13,10 @@ import pandas as pd
 import torch
 
 from ehrbert.baselines.recurrent import RecurrentRegressor
-from ehrbert.baselines.tabular import SIMPLE_MODELS, forecast_baselines
-from ehrbert.cohort.splits import HELD_OUT, assign_folds, assign_splits
+from ehrbert.baselines.tabular import forecast_baselines
+from ehrbert.cohort.splits import HELD_OUT, TRAIN, assign_folds, assign_splits
 from ehrbert.errors import EHRBertError
+from ehrbert.evaluation.duration import KINDS, SIMPLE, in_words, kind_of, seconds_to_fit
 from ehrbert.evaluation.experiment import Ablation
 from ehrbert.evaluation.importance import forecast_without_each, sample_rows
 from ehrbert.forecast.forecasts import Forecasts
@@ -65,30 +66,61 @@ class CrossValidation:
         self.sample = sample_rows(self.study, self.fold >= 0)
 
     def run(self, recipes: dict[str, Recipe]) -> None:
-        """Fit and forecast whatever is not in the store."""
-        study, seed = self.study, self.seed
-        for fold in self.folds:
-            split, rows = self._split(fold), np.flatnonzero(self.fold_of_row == fold)
-            missing = [name for name, recipe in recipes.items() if not self._path(name, fold, recipe).exists()]
-            if simple := [name for name in missing if name in SIMPLE_MODELS]:
-                log.info("Fold %d of %d: %s", fold + 1, len(self.folds), ", ".join(simple))
-                found = forecast_baselines(study, split != HELD_OUT, rows, simple, recipes[simple[0]], seed)
-                for name, own in found.items():
-                    _save(self._path(name, fold, recipes[name]), own)
-            for name in (name for name in missing if name not in SIMPLE_MODELS):
-                log.info("Fold %d of %d: %s", fold + 1, len(self.folds), name)
-                fitted = _fit(build_task(study, split, recipes[name], seed), self.progress / str(fold))
-                more: dict[str, Any] = {"curves": json.dumps(fitted.curves.to_dict("list"))}
-                if name in self.explained:
-                    sample = self.sample[self.fold_of_row[self.sample] == fold]
-                    codes = self._load(name, 0, recipes[name])["codes"] if fold else None  # the same in each fold
-                    ablation = forecast_without_each(fitted.model, fitted.processor, study, sample, codes)
-                    more |= {"codes": ablation.codes, "without": ablation.forecasts}
-                # The model's own file comes last, since it marks the fold as finished.
-                for row, own in reversed(forecast_cohort(fitted.model, fitted.processor, study, rows, name).items()):
-                    _save(self._path(row, fold, recipes[name]), own, **more if row == name else {})
-                gc.collect()  # cycles inside each `Trainer` hold its encoded windows
-            shutil.rmtree(self.progress / str(fold), ignore_errors=True)
+        """Fit and forecast whatever is not in the store: every fold of the quick models, before the slower ones."""
+        for kind in KINDS:
+            own = {name: recipe for name, recipe in recipes.items() if kind_of(name, recipe) == kind}
+            for fold in self.folds:
+                missing = {name: recipe for name, recipe in own.items() if not self._is_done(name, fold, recipe)}
+                if missing and kind == SIMPLE:
+                    self._run_simple(missing, fold)
+                    continue
+                progress = self.progress / f"{kind}-{fold}"  # models that differ only in their head share a part of it
+                for name, recipe in missing.items():
+                    self._run_network(name, recipe, fold, progress)
+                    gc.collect()  # cycles inside each `Trainer` hold its encoded windows
+                if missing:
+                    shutil.rmtree(progress, ignore_errors=True)
+
+    def log_duration(self, recipes: dict[str, Recipe]) -> None:
+        """Say about how long `run` will take."""
+        left = [pair for pair in recipes.items() for fold in self.folds if not self._is_done(pair[0], fold, pair[1])]
+        if not left or not log.isEnabledFor(logging.INFO):
+            return
+        seconds = seconds_to_fit(self.study.cohort, int((self._split(0) == TRAIN).sum()), left)
+        log.info(
+            "This will take up to about %s on this machine, the quick models first:", in_words(sum(seconds.values()))
+        )
+        for kind, part in seconds.items():
+            names = dict.fromkeys(name for name, recipe in left if kind_of(name, recipe) == kind)
+            log.info("%14s  %s", in_words(part), ", ".join(names))
+        if len(seconds) > 1:
+            log.info(
+                "You can stop at any time. With fewer --models, the same folder then reports on those that are done."
+            )
+
+    def _is_done(self, name: str, fold: int, recipe: Recipe) -> bool:
+        return self._path(name, fold, recipe).exists()
+
+    def _run_simple(self, recipes: dict[str, Recipe], fold: int) -> None:
+        log.info("Fold %d of %d: %s", fold + 1, len(self.folds), ", ".join(recipes))
+        fitted, rows = self._split(fold) != HELD_OUT, np.flatnonzero(self.fold_of_row == fold)
+        found = forecast_baselines(self.study, fitted, rows, list(recipes), next(iter(recipes.values())), self.seed)
+        for name, own in found.items():
+            _save(self._path(name, fold, recipes[name]), own)
+
+    def _run_network(self, name: str, recipe: Recipe, fold: int, progress: Path) -> None:
+        log.info("Fold %d of %d: %s", fold + 1, len(self.folds), name)
+        study, rows = self.study, np.flatnonzero(self.fold_of_row == fold)
+        fitted = _fit(build_task(study, self._split(fold), recipe, self.seed), progress)
+        more: dict[str, Any] = {"curves": json.dumps(fitted.curves.to_dict("list"))}
+        if name in self.explained:
+            sample = self.sample[self.fold_of_row[self.sample] == fold]
+            codes = self._load(name, 0, recipe)["codes"] if fold else None  # the same in each fold
+            ablation = forecast_without_each(fitted.model, fitted.processor, study, sample, codes)
+            more |= {"codes": ablation.codes, "without": ablation.forecasts}
+        # The model's own file comes last, since it marks the fold as finished.
+        for row, own in reversed(forecast_cohort(fitted.model, fitted.processor, study, rows, name).items()):
+            _save(self._path(row, fold, recipe), own, **more if row == name else {})
 
     def pooled(self, recipes: dict[str, Recipe]) -> tuple[dict[str, Forecasts], pd.DataFrame, dict[str, Ablation]]:
         """What `Experiment.of` takes as `forecasts`, `curves` and `without`, once `run` has finished."""

@@ -6,8 +6,13 @@ from sklearn.linear_model import RidgeCV
 import ehrbert
 from ehrbert import EHRBertError
 from ehrbert.baselines.tabular import RIDGE_PENALTIES, Problem, ridge, trees
+from ehrbert.cohort.design import Design
 from ehrbert.commands.compare import MODELS
+from ehrbert.evaluation import duration
 from ehrbert.evaluation.metrics import bootstrap_rmse, regression_scores
+from ehrbert.readers import read
+from ehrbert.study import open_study
+from ehrbert.training.presets import adjust
 from tests.records import cohort_table
 
 
@@ -27,6 +32,21 @@ def test_every_model_is_scored_on_every_person_and_finished_folds_are_kept(tmp_p
     assert (metrics.query("model == 'mean'")["difference_low"] > 0).all()
     assert pd.read_csv(out / "folds.csv").groupby(["model", "target"])["n"].sum().eq(240).all()
     assert "Method (missing %)" in caplog.text
+    started = [line.partition(": ")[2] for line in caplog.messages if line.startswith("Fold ")]
+    assert started[:4] == ["last_value, trees, mixed"] * 2 + ["ehrbert"] * 2 and started[-1] == "paper"
+    assert caplog.text.index("will take up to about") < caplog.text.index("Fold 1")
+
+
+def test_the_estimate_follows_the_schedule_and_the_length_of_records(monkeypatch):
+    monkeypatch.setattr(duration, "trial_seconds", lambda **_: 0.02)
+    short, long = (open_study(read(cohort_table(60, years=years)), Design()).cohort for years in (6, 18))
+
+    def seconds(cohort, name, **budget):
+        return sum(duration.seconds_to_fit(cohort, 10_000, [(name, adjust(MODELS[name], **budget))]).values())
+
+    assert seconds(long, "paper") > 2 * seconds(short, "paper") > 20 * seconds(short, "paper", max_steps=10)
+    assert seconds(long, "paper") > seconds(long, "retain") > seconds(long, "ehrbert") > seconds(long, "ridge")
+    assert list(map(duration.in_words, (5, 2280, 7000, 4e5))) == ["1 minute", "40 minutes", "2 hours", "5 days"]
 
 
 def test_folds_of_other_data_or_settings_are_never_reused(tmp_path):
@@ -59,12 +79,12 @@ def test_ridge_agrees_with_scikit_learn():
     problem, asked, _ = problem_of(lambda table: 0.1 * table[:, 0])
     scale = problem.known.std(axis=0)
     expected = RidgeCV(alphas=RIDGE_PENALTIES).fit(problem.known / scale, problem.labels).predict(asked / scale)
-    np.testing.assert_allclose(ridge(problem)(asked, None), expected, atol=1e-8)
+    np.testing.assert_allclose(ridge(problem).forecast(asked, None), expected, atol=1e-8)
 
 
 def test_trees_find_what_a_line_cannot():
     problem, asked, labels = problem_of(lambda table: 2 * np.abs(table[:, 0]))
-    errors = [regression_scores(fit(problem)(asked, None), labels)["rmse"] for fit in (trees, ridge)]
+    errors = [regression_scores(fit(problem).forecast(asked, None), labels)["rmse"] for fit in (trees, ridge)]
     assert errors[0] < 0.6 < errors[1]
 
 

@@ -1,4 +1,5 @@
 import logging
+import mmap
 import subprocess
 import sys
 from dataclasses import replace
@@ -199,3 +200,18 @@ def test_a_death_without_a_date_ends_the_forecasts(table_run):
     )
     notes = [ehrbert.predict(table_run, events, as_of=date)["note"][0] for date in (None, "2013-01-01", "2011-01-01")]
     assert notes == ["the record holds a death"] * 2 + [""]
+
+
+@pytest.mark.parametrize(("name", "options"), [("predict", {}), ("predict", {"draws": 7}), ("risks", {})])
+def test_a_large_table_that_is_written_stays_on_disk_and_is_the_same(run, export, tmp_path, monkeypatch, name, options):
+    expected = getattr(ehrbert, name)(run, export, **options)
+    monkeypatch.setattr("ehrbert.commands.forecasting.ROWS_AT_ONCE", 1500)
+    found = getattr(ehrbert, name)(run, export, tmp_path / "table.parquet", **options)
+    pd.testing.assert_frame_equal(found, expected)
+    owner = found["age"].to_numpy()
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner, mmap.mmap)
+    assert [path.name for path in tmp_path.iterdir()] == ["table.parquet"]
+    found.loc[0, "age"] = 1.0
+    assert found["age"].iloc[0] == 1
