@@ -3,7 +3,7 @@ BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --constraint $(CURDIR)/constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 OLDEST := build/oldest
-ONLY := learning model time_to_error prepare predict readers commands scale batches linear
+ONLY := learning model time_to_error prepare predict released readers commands scale batches linear
 
 .PHONY: setup demo test test-oldest install-check bench gpu-check
 

@@ -20,6 +20,8 @@ from ehrbert.training.presets import FORECAST
 from ehrbert.training.stages import run_stage
 from ehrbert.training.task import Task, build_task
 
+WAYS = ("Cut", "Arrow", "Rows")
+
 
 def seconds(task: Task, name: str, way: str) -> float:
     stage, model = replace(getattr(task.recipe, name), max_steps=150), getattr(task, f"{name}_model")()
@@ -35,11 +37,14 @@ def seconds(task: Task, name: str, way: str) -> float:
     return time.perf_counter() - began
 
 
+def compare_ways(task: Task, name: str) -> dict[str, object]:
+    runs = [[seconds(task, name, way) for way in WAYS] for _ in range(3)]
+    best = dict(zip(WAYS, map(min, *runs), strict=True))
+    return {"Stage": name} | best | {f"{way} over Cut": best[way] / best["Cut"] for way in WAYS[1:]}
+
+
 if __name__ == "__main__":
     study = open_study(read(simulated(4000, seed=1)), Design())
-    task, rows, ways = build_task(study, study.split, FORECAST, seed=0), [], ("Cut", "Arrow", "Rows")
-    for name in ("pretraining", "finetuning"):
-        runs = [[seconds(task, name, way) for way in ways] for _ in range(3)]
-        best = dict(zip(ways, map(min, *runs), strict=True))
-        rows.append({"Stage": name} | best | {f"{way} over Cut": best[way] / best["Cut"] for way in ways[1:]})
+    task = build_task(study, study.split, FORECAST, seed=0)
+    rows = (compare_ways(task, name) for name in ("pretraining", "finetuning"))
     print_table("Seconds for 150 steps and three evaluations, the best of three runs", rows)

@@ -7,7 +7,7 @@ Training is cut to a few steps, which `model.py` times. A command's seconds incl
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from common import EHRBERT, WORK, measure, print_table, simulated, trained
@@ -25,7 +25,7 @@ def seconds(function: Callable, *arguments: object, **options: object) -> float:
     return time.perf_counter() - start
 
 
-def time_all(people: int, folder: Path) -> dict[str, tuple[float | str, float | str]]:
+def time_all(people: int, folder: Path) -> Iterator[tuple[str, float | str, float | str]]:
     export, model = simulated(people, SEED), trained()
     calls = {
         "simulate": ((), {"patients": people}),
@@ -37,25 +37,21 @@ def time_all(people: int, folder: Path) -> dict[str, tuple[float | str, float | 
         "evaluate": ((model, export), {}),
         "explain": ((model, export), {"person": 7}),
     }
-    found: dict[str, tuple[float | str, float | str]] = {}
     for name, (arguments, options) in calls.items():
         first, second = (folder / f"{side}-{name}{'.html' * (name == 'explain')}" for side in "ab")
         flags = [word for option, value in options.items() for word in (f"--{option.replace('_', '-')}", value)]
         command = measure(*EHRBERT, name, *arguments, *flags, *["--out"] * (name != "simulate"), first)
-        found[name] = command.seconds, seconds(getattr(ehrbert, name), *arguments, out=second, **options)
-    found["the pipeline"] = "", seconds(pipeline("ehr-forecast", model=str(model)), read(export).events())
+        yield name, command.seconds, seconds(getattr(ehrbert, name), *arguments, out=second, **options)
+    yield "the pipeline", "", seconds(pipeline("ehr-forecast", model=str(model)), read(export).events())
     script = Path(__file__).parents[1] / "examples" / "run_mlm.py"
     options = ("--data", export, "--max_steps", STEPS, "--output_dir", folder / "mlm")
-    found[script.name] = measure(sys.executable, script, *options).seconds, ""
-    return found
+    yield script.name, measure(sys.executable, script, *options).seconds, ""
 
 
 if __name__ == "__main__":
-    rows: dict[str, dict[str, object]] = {}
     WORK.mkdir(parents=True, exist_ok=True)
     for people in SIZES:
         with tempfile.TemporaryDirectory(dir=WORK) as scratch:
-            for name, (command, function) in time_all(people, Path(scratch)).items():
-                columns = {f"Command, {people:,} people": command, f"Function, {people:,}": function}
-                rows[name] = rows.get(name, {"Interface": name}) | columns
-    print_table("Seconds", list(rows.values()))
+            found = time_all(people, Path(scratch))
+            rows = (dict(zip(("Interface", "Command", "Function"), row, strict=True)) for row in found)
+            print_table(f"Seconds for {people:,} people", rows)

@@ -1,14 +1,15 @@
 """What the benchmarks share: their inputs, a measured process, and a table."""
 
 import os
+import platform
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
-
-import pandas as pd
 
 # Inputs are kept between runs. They are all simulated or public.
 WORK = Path(os.environ.get("EHRBERT_BENCH_DIR", Path(__file__).parents[1] / "build" / "bench")).resolve()
@@ -22,11 +23,12 @@ class Cost(NamedTuple):
     output: str
 
 
-def measure(*command: object, env: dict[str, str] | None = None) -> Cost:
+def measure(*command: object, env: dict[str, str] | None = None, cwd: Path | None = None) -> Cost:
     """Run a command to its end, start-up included."""
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=os.environ | (env or {}))
+        words, env = list(map(str, command)), os.environ | (env or {})
+        process = subprocess.Popen(words, stdout=output, stderr=output, env=env, cwd=cwd)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
         output.seek(0)
@@ -61,9 +63,17 @@ def public(name: str) -> Path:
     return path
 
 
-def print_table(title: str, rows: list[dict[str, object]]) -> None:
-    table = pd.DataFrame(rows).map(
-        lambda cell: f"{cell:,.{2 if cell < 10 else 1}f}" if isinstance(cell, float) else cell
-    )
-    lines = [table.columns, ["---"] * table.shape[1], *table.to_numpy()]
-    print(f"\n{title}\n", *("| " + " | ".join(map(str, line)) + " |" for line in lines), sep="\n", flush=True)
+def processor() -> str:
+    """The CPU's name, since ratios differ from one to another."""
+    about = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    name = next(iter(re.findall(r"model name\s*: (.*)", about)), platform.processor())
+    return f"{name}, {os.cpu_count()} cores{', with bf16 instructions' * ('avx512_bf16' in about)}"
+
+
+def print_table(title: str, rows: Iterable[dict[str, object]]) -> None:
+    """A Markdown table. Each of `rows` is printed as soon as it is there."""
+    print(f"\n{title} ({processor()})\n", flush=True)
+    for number, row in enumerate(rows):
+        cells = [f"{cell:,.{2 if cell < 10 else 1}f}" if isinstance(cell, float) else cell for cell in row.values()]
+        for line in [cells] if number else [row, ["---"] * len(row), cells]:
+            print("| " + " | ".join(map(str, line)) + " |", flush=True)

@@ -41,5 +41,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0, help="draws the causes and the people")
     parser.add_argument("--pretraining-epochs", type=float)
     given = parser.parse_args()
-    rows = [missed(people, given.seed, pretraining_epochs=given.pretraining_epochs) for people in given.sizes]
+    rows = (missed(people, given.seed, pretraining_epochs=given.pretraining_epochs) for people in given.sizes)
     print_table("The share missed, on the held-out fifth", rows)

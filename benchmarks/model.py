@@ -11,6 +11,7 @@ import pickle
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -138,9 +139,7 @@ def run(task: Task, work: str, batch: int, stock: bool, people: int) -> dict[str
     return {"speed": len(rows) / seconds[1], "warm-up": max(seconds[0] - seconds[1], 0.0), "tokens": tokens}
 
 
-def main(works: list[str]) -> None:
-    write_task()
-    rows = []
+def compare_sides(works: list[str]) -> Iterator[dict[str, object]]:
     for work in works or ["pretraining", "finetuning", "inference"]:
         for batch in [0] if work == "inference" else BATCHES:
             peer, own = (
@@ -149,9 +148,14 @@ def main(works: list[str]) -> None:
             )
             row = {"Work": f"{work}, batch {batch}" if batch else work, "Stock": peer["speed"], "ehrbert": own["speed"]}
             row |= {"Ratio": own["speed"] / peer["speed"]}
-            rows.append(row | {"Warm-up, stock (s)": peer["warm-up"], "Warm-up, ehrbert (s)": own["warm-up"]})
+            row |= {"Warm-up, stock (s)": peer["warm-up"], "Warm-up, ehrbert (s)": own["warm-up"]}
+            yield row | {"Tokens": own["tokens"]}
+
+
+def main(works: list[str]) -> None:
+    write_task()
     hardware = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
-    print_table(f"People a second on {hardware}; records of {own['tokens']} tokens", rows)
+    print_table(f"People a second on {hardware}", compare_sides(works))
 
 
 if __name__ == "__main__":

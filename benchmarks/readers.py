@@ -7,7 +7,7 @@ import json
 import sqlite3
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
@@ -89,15 +89,14 @@ def time_reading(source: Path | pd.DataFrame) -> tuple[float, int]:
     return seconds, found.audit.rows[~found.audit.table.str.contains(": ")].sum()
 
 
-def main() -> None:
-    table = []
+def time_formats() -> Iterator[dict[str, object]]:
     for name, (method, suffix, people, load) in FORMATS.items():
         paths = [written(method, suffix, size) for size in (SMALL, people)]
         small, large = paths if load else map(pd.read_parquet, paths)
         time_reading(small)  # for its imports
         (small_seconds, small_rows), (seconds, rows) = time_reading(small), time_reading(large)
         loading = timed(partial(load, large))[0] if load else None
-        table.append(
+        yield (
             {
                 "Source": name,
                 "Small: rows": f"{small_rows:,}",
@@ -108,8 +107,7 @@ def main() -> None:
                 "Times as fast as loading with pandas": loading / seconds if loading else "",
             }
         )
-    print_table("Reading and cleaning each format", table)
 
 
 if __name__ == "__main__":
-    main()
+    print_table("Reading and cleaning each format", time_formats())
