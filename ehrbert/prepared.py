@@ -25,7 +25,7 @@ _PEOPLE = pa.schema({"subject_id": pa.int64(), "person_id": pa.string(), "split"
 
 @dataclass(eq=False, repr=False)
 class Prepared:
-    """A source after cleaning. `ehrbert.events.schema` describes the events, and docs/audit.md the two audits."""
+    """A source after cleaning. `ehrbert.events.schema` describes the events, and docs/data.md the two audits."""
 
     name: str  # safe to print
     format: str

@@ -18,7 +18,7 @@ from ehrbert.model.base import HEADS
 from ehrbert.readers import read
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards" / "README.md"]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "model_cards" / "README.md"]
 OWN_STUDY = ROOT / "docs" / "own-study.md"
 COMMANDS = get_command(build_app()).commands
 
@@ -105,6 +105,13 @@ def test_links_and_scripts_exist(page):
     links = [page.parent / link for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", text)]
     scripts = [ROOT / script for script in re.findall(r"\b(?:benchmarks|examples)/\w+\.py\b", text) if script.islower()]
     assert [path for path in links + scripts if not path.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_to_sections_find_their_heading(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)", page.read_text(encoding="utf-8")):
+        headings = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text("utf-8"), re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings], file
 
 
 def test_the_api_page_has_every_name_and_argument():

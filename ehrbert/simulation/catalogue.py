@@ -1,4 +1,20 @@
-"""What can happen to a simulated person: the three data files beside this one. docs/simulation.md explains them."""
+"""What can happen to a simulated person: the three data files beside this one.
+
+conditions.csv
+    course: `measured` (it follows readings beyond its `criteria`), `chronic` or `acute`.
+    women, men: The lifetime chance of a chronic condition, or the chance of an acute one at each visit.
+    onset_from, onset_to, mean_years: The ages at which it begins, and how long it lasts.
+    adiposity: The log of the ratio by which an SD of BMI raises its chance.
+    group, variants: Its parent, and the number of codes beneath it.
+    monitored_by: The panels that are ordered more often once it is diagnosed.
+    effects: Relative changes, as for drugs: `ldl:-0.4` lowers LDL by 40%.
+drugs.csv
+    indications, chance: The conditions that it treats, and the chance of starting it at each visit.
+    strengths, mean_years: Its products, and how long it is taken; empty for a short course.
+measurements.csv
+    panel, reported: What it is ordered with, and the share of people whose clinic reports it.
+    women, men, between_cv, within_cv: The usual value and spread of a measurement that is no target.
+"""
 
 from pathlib import Path
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from ehrbert.readers import exports, read
 from tests.readers.samples import SBP, outcomes, values
 
-MANUAL = Path(__file__).parents[2] / "docs" / "data.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "architecture.md"
 
 
 def test_the_manuals_reader_works_as_one_new_file(tmp_path, monkeypatch):
