@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
+from ehrbert.baselines.threads import side_by_side
 from ehrbert.cohort.cutoffs import place_cutoffs
 from ehrbert.cohort.selection import Cohort
 from ehrbert.fitting.related import related_codes
@@ -91,11 +92,12 @@ class CodeRidge:
         windows = Windows(found.person[rows], found.day[rows], np.full(len(rows), float(gap)))
         table, labels = code_table(processor, records, windows), found.labels[rows, 0].astype(np.float32)
         related = related_codes(processor.concepts, records, whole)[processor.concepts.num_measurements :]
-        weights = []
-        for column in labels.T:
+
+        def fit_target(column: np.ndarray) -> np.ndarray:
             known = np.flatnonzero(~np.isnan(column))
-            weights.append(_fit_target(table[known], column[known], windows.person[known] % FOLDS, related))
-        return cls(processor, weights)
+            return _fit_target(table[known], column[known], windows.person[known] % FOLDS, related)
+
+        return cls(processor, side_by_side(fit_target, list(labels.T), rows=len(labels)))
 
     def __call__(self, records: Records, windows: Windows, *, were_fitted: bool) -> np.ndarray:
         """[windows, targets]. People who `were_fitted` get the fit that left them out; others, the mean."""
@@ -116,7 +118,7 @@ def _fit_target(table: CodeTable, labels: np.ndarray, fold: np.ndarray, related:
     scale = np.repeat(np.array([1, BY_SEX**2], np.float32), fits)
 
     def unexplained(values: np.ndarray) -> np.ndarray:
-        return values - others @ (others.T @ values)
+        return values - (values.T @ others @ others.T).T  # BLAS is slower with a narrow result
 
     def prior(gradient: np.ndarray) -> np.ndarray:
         """The weights' covariance times `gradient`: related codes have like weights."""

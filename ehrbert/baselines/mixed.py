@@ -57,13 +57,16 @@ class MixedModel:
         used = spectrum > 1e-9 * spectrum[-1]  # a term may be constant, or follow from others
         basis, scale = axes[:, used] / np.sqrt(spectrum[used]), series.value.std() or 1.0
         columns = np.column_stack([series.fixed @ basis, series.value / scale])
-        gram, sums, moments = columns.T @ columns, series.sums(columns), series.moments()
+        is_read = np.bincount(series.owner, minlength=series.size) > 0
+        gram, moments = columns.T @ columns, series.moments()[is_read]
+        level, slope = series.sums(columns)[is_read].transpose(1, 2, 0).copy()
         freedom = max(len(series.value) - basis.shape[1], 1)
 
         def profile(entries: np.ndarray) -> tuple[float, MixedModel]:
             root = np.array([[entries[0], 0], entries[1:]]).clip(-100, 100)  # readings may have no noise
             covariance, determinant = _posterior(root, moments)
-            reduced = gram - sums.reshape(-1, len(gram)).T @ (covariance @ sums).reshape(-1, len(gram))
+            (a, b), (_, d) = covariance.transpose(1, 2, 0).copy()  # `covariance @ sums` would take each set by itself
+            reduced = gram - level @ (a * level + b * slope).T - slope @ (b * level + d * slope).T
             effects = np.linalg.solve(reduced[:-1, :-1], reduced[:-1, -1])
             noise = max(reduced[-1, -1] - effects @ reduced[:-1, -1], 1e-9) / freedom
             deviance = np.log(determinant).sum() + np.linalg.slogdet(reduced[:-1, :-1])[1] + freedom * np.log(noise)

@@ -15,13 +15,14 @@ from sklearn.model_selection import GroupKFold, KFold
 from ehrbert.baselines.codes import CodeRidge
 from ehrbert.baselines.intervals import own_intervals
 from ehrbert.baselines.mixed import forecast_mixed
+from ehrbert.baselines.ridge import fit_ridge
+from ehrbert.baselines.threads import side_by_side
 from ehrbert.cohort.selection import Cohort
-from ehrbert.fitting.ridge import blocks, column_scales
+from ehrbert.fitting.ridge import blocks
 from ehrbert.fitting.vocabulary import InputSettings, fit_processor
 from ehrbert.forecast.forecasts import Forecasts
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.study import Study
-from ehrbert.timeline.arrays import run_starts
 from ehrbert.timeline.records import Records
 from ehrbert.timeline.windows import Windows
 
@@ -29,7 +30,6 @@ log = logging.getLogger("ehrbert")
 
 SUMMARIES = {"measurements": 60, "codes": 300}
 MAX_PEOPLE = 100_000  # beyond this the fits no longer change, and only their cost grows
-RIDGE_PENALTIES = np.logspace(0, 6, 19)
 PEOPLE_AT_ONCE = 20_000  # who are forecast
 MOST_ERRORS = 20_000  # that the mixed model's intervals are made from
 TREE_DEPTHS, TREE_FOLDS, TREE_COLUMNS = (2, 4), 3, 80
@@ -71,45 +71,8 @@ def last_value(problem: Problem) -> Fit:
 
 def ridge(problem: Problem) -> Fit:
     """Leave-one-out error chooses the penalty, and how much more lightly the target's own history is penalised."""
-    everyone, usual = np.arange(len(problem.labels)), problem.labels.mean()
-    centre, scale = column_scales(problem.known, everyone)
-    known = [((problem.known[rows] - centre) / scale, problem.labels[rows] - usual) for rows in blocks(everyone)]
-    gram, cross = np.zeros((len(centre), len(centre))), np.zeros(len(centre))
-    for block, labels in known:
-        exact = block.astype(np.float64)
-        gram += exact.T @ exact
-        cross += labels @ exact
-    fits = []
-    # One decomposition gives every penalty's leave-one-out error, several times sooner than `RidgeCV`.
-    for favour in (1, 3, 10):
-        weight = np.where(problem.own, favour, 1.0)
-        values, vectors = np.linalg.eigh(gram * weight * weight[:, None])
-        vectors, shrink = weight[:, None] * vectors, 1 / (values[:, None] + RIDGE_PENALTIES)
-        coefficients, left_out = (cross @ vectors)[:, None] * shrink, np.empty((len(everyone), len(RIDGE_PENALTIES)))
-        axes = vectors.astype(np.float32)  # enough to choose by
-        for rows, (block, labels) in zip(blocks(everyone), known, strict=True):
-            scores, person = (block @ axes).astype(np.float64), None if problem.person is None else problem.person[rows]
-            residuals = labels[:, None] - scores @ coefficients
-            left_out[rows] = _left_out(residuals, scores, shrink, 1 / len(everyone), person)
-        chosen = (errors := (left_out**2).sum(axis=0)).argmin()
-        fits.append((errors[chosen], vectors @ coefficients[:, chosen], problem.labels - left_out[:, chosen]))
-    _, best, own = min(fits, key=lambda fit: fit[0])
-    return Fit(lambda asked, last: usual + (asked - centre) / scale @ best, own)
-
-
-def _left_out(
-    residuals: np.ndarray, scores: np.ndarray, shrink: np.ndarray, intercept: float, person: np.ndarray | None
-) -> np.ndarray:
-    """The `residuals` [rows, penalties] of fits without each row; or without each `person`, whose rows are alike."""
-    if person is None:
-        return residuals / (1 - scores**2 @ shrink - intercept)
-    starts = run_starts(person)
-    count, own_scores, own_residuals = (
-        np.add.reduceat(values, np.flatnonzero(starts))[np.cumsum(starts) - 1]
-        for values in (np.ones((len(person), 1)), scores, residuals)
-    )
-    leverage = np.minimum(scores * own_scores @ shrink + count * intercept, 0.99)
-    return residuals + own_residuals / count * leverage / (1 - leverage)
+    forecast, left_out = fit_ridge(problem.known, problem.labels, problem.own, problem.person)
+    return Fit(lambda asked, last: forecast(asked), left_out)
 
 
 def trees(problem: Problem) -> Fit:
@@ -226,9 +189,10 @@ def _from_summaries(
         said = from_codes(cohort.records, windows, were_fitted=were_fitted) if from_codes else np.zeros(shape)
         return np.concatenate([_summaries(processor, cohort.records, windows), said], axis=1, dtype=np.float32)
 
-    table, fits, width = table_of(cohort.windows[known], were_fitted=True), [], len(processor.summary_columns)
-    for number, target in enumerate(processor.target_names):
-        column = cohort.target_names.index(target)
+    table, width = table_of(cohort.windows[known], were_fitted=True), len(processor.summary_columns)
+
+    def fit_target(number: int) -> tuple[int, np.ndarray, dict[str, Callable]]:
+        column = cohort.target_names.index(processor.target_names[number])
         labelled = np.flatnonzero(~np.isnan(cohort.labels[known, column]))
         varies = np.any([(table[some] != table[labelled[0]]).any(axis=0) for some in blocks(labelled)], axis=0)
         varies[-1] = True  # an estimator needs a column
@@ -242,9 +206,11 @@ def _from_summaries(
             left_out[name][labelled, column] = (
                 fit.forecast(problem.known, last[:, column]) if fit.left_out is None else fit.left_out
             )
-        fits.append((column, varies, {name: fit.forecast for name, fit in made.items()}))
-        del problem  # before the next one is made
+        return column, varies, {name: fit.forecast for name, fit in made.items()}
 
+    numbers = range(len(processor.targets))
+    has_only_ours = methods.keys() <= BASELINES.keys()  # a user's regressor may not be safe in threads
+    fits = side_by_side(fit_target, numbers, rows=len(known)) if has_only_ours else list(map(fit_target, numbers))
     forecasts = {name: np.full((len(windows), len(cohort.targets)), np.nan) for name in methods}
     last, order = cohort.labeller.last_readings(windows), np.argsort(windows.person, kind="stable")
     at_gap = order[windows.years[order] == cohort.design.gap_years]

@@ -128,6 +128,10 @@ class Rules:
         return np.concatenate([each, ((today[:, :-1] == 0) @ self.members)[:, None]], axis=1)
 
     def later(self, today: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Like `today`, for the `labels`. A condition is judged by those of its clauses that were measured."""
+        """Like `today`, for the `labels`. A condition is judged by those of its clauses that were measured.
+
+        `ANY` is judged only if each condition that it stands for is. One that nobody looked for may still have come.
+        """
         known, holds = ((self.counted(today) & found[:, None]).any(axis=2) for found in self.judge(labels))
+        known[:, -1] &= (known | (today != 0)).all(axis=1)
         return np.where(known, holds, np.nan)

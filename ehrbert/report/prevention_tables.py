@@ -15,7 +15,8 @@ from ehrbert.report.table import Table
 MISCALIBRATED = 1.15  # expected over observed, or its inverse
 METHOD = (
     "Each condition is scored among the adults whose last readings did not meet it, and who were measured again in the "
-    "label window. Beside the model stands a logistic regression on each target's last value, age and sex, which was "
+    "label window. For any new condition, each one that they could develop must have been measured again. "
+    "Beside the model stands a logistic regression on each target's last value, age and sex, which was "
     "fitted to like people who were not scored. A condition is defined by measured values, not by a diagnosis: someone "
     "whose treatment keeps them below its limits does not have it here."
 )

@@ -5,8 +5,10 @@ from sklearn.linear_model import RidgeCV
 
 import ehrbert
 from ehrbert import EHRBertError
-from ehrbert.baselines.tabular import RIDGE_PENALTIES, Problem, ridge, trees
+from ehrbert.baselines.ridge import RIDGE_PENALTIES
+from ehrbert.baselines.tabular import Problem, forecast_baselines, ridge, trees
 from ehrbert.cohort.design import Design
+from ehrbert.cohort.splits import HELD_OUT
 from ehrbert.commands.compare import MODELS
 from ehrbert.evaluation import duration
 from ehrbert.evaluation.metrics import bootstrap_rmse, regression_scores
@@ -80,6 +82,29 @@ def test_ridge_agrees_with_scikit_learn():
     scale = problem.known.std(axis=0)
     expected = RidgeCV(alphas=RIDGE_PENALTIES).fit(problem.known / scale, problem.labels).predict(asked / scale)
     np.testing.assert_allclose(ridge(problem).forecast(asked, None), expected, atol=1e-8)
+
+
+def test_ridge_penalises_a_targets_own_history_less_and_leaves_each_row_out():
+    rng = np.random.default_rng(0)
+    known, own = rng.normal(size=(150, 60)).astype(np.float32), np.arange(60) < 4
+    labels = known[:, :4].sum(axis=1) + rng.normal(size=150)
+    scaled = known / known.std(axis=0) * np.where(own, 10, 1)
+    expected = RidgeCV(alphas=RIDGE_PENALTIES, store_cv_results=True).fit(scaled, labels)
+    fit = ridge(Problem(known, labels, own, seed=0))
+    np.testing.assert_allclose(fit.forecast(known, None), expected.predict(scaled), atol=1e-4)
+    assert ((fit.left_out - labels) ** 2).mean() == pytest.approx(expected.cv_results_.mean(axis=0).min(), rel=1e-4)
+
+
+def test_targets_that_are_fitted_side_by_side_get_the_same_forecasts(export, monkeypatch):
+    study, found = open_study(read(export), Design(max_visits=12)), []
+    is_held_out = study.split == HELD_OUT
+    for threads in (1, 2):
+        monkeypatch.setattr("torch.get_num_threads", lambda threads=threads: threads)
+        monkeypatch.setattr("torch.set_num_threads", id)
+        fits = forecast_baselines(study, ~is_held_out, study.rows_of(is_held_out), ["ridge"], MODELS["ridge"], 0)
+        found.append(fits["ridge"].mean)
+    assert (~np.isnan(found[0])).any(axis=0).sum() > 2
+    np.testing.assert_allclose(*found, rtol=1e-4)
 
 
 def test_trees_find_what_a_line_cannot():

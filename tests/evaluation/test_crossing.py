@@ -5,9 +5,11 @@ from sklearn.metrics import roc_auc_score
 
 import ehrbert
 from ehrbert.baselines.logistic import Logistic
+from ehrbert.clinical.catalogue import load_catalogue
 from ehrbert.evaluation.crossing import Crossing, crossing_tables
 from ehrbert.evaluation.disclosure import Disclosure
 from ehrbert.evaluation.prevention import Prevention
+from ehrbert.events.conditions import Rules, conditions_of
 from ehrbert.fitting.ridge import _ridge
 
 
@@ -85,3 +87,10 @@ def test_one_strong_input_does_not_let_in_the_noise_of_many_weak_ones():
     weights = _ridge([part.T @ part for part in np.split(table, 4)], np.zeros(120, bool), np.arange(120) // 4)
     assert weights[0] == pytest.approx(3, abs=0.2)
     assert np.linalg.norm(weights[4:120]) < 0.25  # one penalty for all leaves 0.6
+
+
+def test_any_is_not_judged_where_a_condition_was_not_measured_again():
+    rules = Rules(conditions_of(load_catalogue().to_dict()), ["sbp", "bmi"])
+    last = np.array([[120, 25], [120, 25], [120, 25], [150, 25], [np.nan, 25]])
+    labels = np.array([[120, 25], [np.nan, 25], [np.nan, 31], [np.nan, 25], [np.nan, 31]])
+    np.testing.assert_array_equal(rules.later(rules.today(last), labels)[:, -1], [0, np.nan, np.nan, 0, 1])
