@@ -62,12 +62,22 @@ def person_page(found: Explanation, *, simulated: bool) -> str:
             found=found,
             person=asked[made].iloc[0],
             simulated=simulated,
-            notes=[note for note in asked["note"][made].unique() if note],
+            notes=_notes(asked["note"], shown),
             risks=_risks(found),
             panels=[_panel(found, entry, asked.loc[entry["name"]]) for entry in shown],
             refused=[(e["label"], asked["note"][e["name"]]) for e in found.targets if not made[e["name"]]],
         )
     )
+
+
+def _notes(note_of: pd.Series, shown: list[dict[str, Any]]) -> list[str]:
+    """Each target has its own range of ages, so a note that is not the same for all names its targets instead."""
+    if len(distinct := {note_of[entry["name"]] for entry in shown}) == 1:
+        return list(filter(None, distinct))
+    targets: dict[str, list[str]] = {}
+    for entry in shown:
+        targets.setdefault(note_of[entry["name"]].partition(" (")[0], []).append(entry["short"])
+    return [f"{note} for {w.listing(names)}" for note, names in targets.items() if note]
 
 
 def is_person_page(path: Path) -> bool:

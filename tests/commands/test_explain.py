@@ -13,6 +13,7 @@ from ehrbert.checkpoint import load_checkpoint
 from ehrbert.cli import build_app
 from ehrbert.evaluation import attribution
 from ehrbert.readers import read
+from ehrbert.report.person import _notes
 
 CAUSES = {
     "Familial hypercholesterolemia": ("condition_occurrence", "condition_concept_id", "ldl"),
@@ -140,3 +141,10 @@ def test_it_finds_the_planted_causes(tmp_path):
         assert (np.sign(own) == np.sign(planted["effect"][cause, target])).all(), cause
         # The drug's effect is the smallest, and a diagnosis of obesity says more about weight than its cause does.
         assert np.mean(own) > np.quantile(others, 0.5 if cause == "olanzapine" else 0.8), cause
+
+
+def test_a_note_that_differs_by_target_is_said_once():
+    shown = [{"name": name, "short": name.upper()} for name in ("sbp", "dbp", "bmi")]
+    notes = pd.Series({"sbp": "outside the ages (16 to 36)", "dbp": "outside the ages (17 to 34)", "bmi": ""})
+    assert _notes(notes, shown) == ["outside the ages for SBP and DBP"]
+    assert _notes(notes, shown[:1]) == ["outside the ages (16 to 36)"] and _notes(notes, shown[2:]) == []
