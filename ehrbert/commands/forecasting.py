@@ -131,7 +131,7 @@ def answer(
 
     with staged_file(path, overwrite=overwrite, is_earlier=is_earlier) if path else nullcontext() as staged:
         forecaster, data, index = open_inputs(question, staged and staged.parent, layout.check)
-        if not staged:
+        if keep:
             layout.check_size(len(data.people if index is None else index.subject_id) * len(forecaster.horizons))
         found = Predictions(forecaster, *_forecast(forecaster, data, index), layout)
         if not staged:

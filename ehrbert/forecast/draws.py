@@ -25,7 +25,7 @@ def check_draws(draws: Any, seed: Any, rows: int = 0) -> None:
     if rows * int(draws) > MOST_ROWS_IN_MEMORY:
         raise EHRBertError(
             f"draws: {rows * int(draws):,} rows are more than the {MOST_ROWS_IN_MEMORY:,} that are held in memory; "
-            "ask for fewer, or let `predict` write them to a file"
+            "ask for fewer, or let the command `ehrbert predict` write them to a file"
         )
 
 

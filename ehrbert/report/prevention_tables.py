@@ -109,9 +109,9 @@ def calibration(found: Findings) -> Table:
         for own, other in _pairs(found, thresholds=False)
     ]
     header = ["Condition", "Expected ÷ observed cases (95% CI)", "Logistic", "Brier score", "Logistic"]
-    note = (
-        "A lower Brier score is better. The last column is what the model gains, if below zero, by forecasting a "
-        "rule's targets together. Where only some of them were measured later, the probability is that of those."
+    note = "A lower Brier score is better." + any(row[-1] for row in rows) * (
+        " The last column is what the model gains, if below zero, by forecasting a rule's targets together. "
+        "Where only some of them were measured later, the probability is that of those."
     )
     header += ["Brier score less that with independent targets (95% CI)"]
     return Table.of("Calibration of the conditions' probabilities", header, rows, note)

@@ -49,6 +49,14 @@ def test_cut_offs_decide_who_is_held_out(events):
     assert (study.asked.cutoff[study.rows_of(study.split == "held_out")] >= day).all()
 
 
+def test_who_is_fitted_does_not_depend_on_whether_an_index_visit_comes_later(events):
+    first = events["date"] == events.groupby("person_id")["date"].transform("min")
+    is_short = events["person_id"].isin([f"p{number}" for number in range(50)])
+    is_early = events["person_id"].str.fullmatch("p5..") & (events["date"] < DATE)  # so that some start later
+    study = study_of(events[(first | ~is_short) & ~is_early], index_visit=2, split_date=DATE, **WINDOWS)
+    assert (study.split[np.isin(study.person_ids, events["person_id"][is_short])] == "held_out").all()
+
+
 def test_with_an_index_date_the_earlier_years_are_fitted(events):
     study = study_of(events, split_date=DATE, index_date=DATE, **WINDOWS)
     windows, day = study.cohort.windows, study.cohort.design.split_day
