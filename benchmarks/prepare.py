@@ -12,6 +12,7 @@ from pathlib import Path
 from common import EHRBERT, WORK, Cost, measure, print_table, simulated
 
 PATIENTS = 85_000
+PEER_PYTHON = "3.12"  # its C++ backend has no build for 3.15
 ROUNDS = 3  # of the peer's best setting and the product in turn; the median counts
 CORES = len(os.sched_getaffinity(0))
 # Backend, shards and processes. With one process, Polars uses every core itself. One shard is far slower.
@@ -25,8 +26,9 @@ PEER_NEEDS = {  # columns that OMOP leaves optional
 def install_peer() -> Path:
     program = WORK / "meds-etl" / "bin" / "meds_etl_omop"
     if not program.exists():
-        measure(sys.executable, "-m", "venv", program.parents[1])
-        measure(program.with_name("python"), "-m", "pip", "install", "meds_etl[cpp]==0.3.11", "polars<2")
+        uv = (sys.executable, "-m", "uv")
+        measure(*uv, "venv", "--clear", "--python", PEER_PYTHON, program.parents[1])
+        measure(*uv, "pip", "install", "--python", program.parents[1], "meds_etl[cpp]==0.3.11", "polars<2")
     return program
 
 

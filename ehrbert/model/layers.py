@@ -1,6 +1,7 @@
 """The embeddings and the encoder's layers. Shapes: B people, L tokens, V visits, C cut-offs, H hidden units."""
 
 import math
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ehrbert.errors import EHRBertError
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
-from ehrbert.model.kernels import attention, attention_weights, dropout, fused_attention, linear
+from ehrbert.model.kernels import attention, attention_weights, dropout, fused_attention, linear, runs_eagerly_on_cpu
 from ehrbert.model.visits import Visits
 
 TIME_SCALES = (0.1, 0.5, 1.5, 4.0, 10.0)  # years over which an event's recency fades
@@ -99,17 +100,17 @@ class EHRBertEmbeddings(nn.Module):
         `visit_ids`, `sex_ids`, `race_ids`, `ethnicity_ids`, `values`, `times` and `inputs_embeds` are as in
         `EHRBertModel.forward`.
         """
-        codes = self.code_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         person = (
             self.sex_embeddings(sex_ids) + self.race_embeddings(race_ids) + self.ethnicity_embeddings(ethnicity_ids)
         )
         if self.config.use_values:
             if values is None or times is None:
                 raise EHRBertError("this model needs `values` and `times`, which its processor gives")
-            input_ids = self.nearest_ids(codes) if input_ids is None else input_ids
+            input_ids = self.nearest_ids(cast(Tensor, inputs_embeds)) if input_ids is None else input_ids
             if self.config.positions == "visits":
                 visits = visits or Visits.of(input_ids, age_ids, visit_ids, None, values, times)
-                return self._of_visits(codes, visits) + person[:, None]
+                return self._of_visits(inputs_embeds, visits) + person[:, None]
+        codes = self.code_embeddings(input_ids) if inputs_embeds is None else inputs_embeds
         hidden = codes + self.age_embeddings(age_ids.clamp(0, 4 * self.config.max_age))
         length, size = hidden.shape[1:]
         # At full size the sinusoids would drown embeddings that start at a standard deviation of 0.02.
@@ -121,15 +122,27 @@ class EHRBertEmbeddings(nn.Module):
             hidden = hidden + self.time_embeddings(recency(times).to(hidden.dtype))
         return self.dropout(self.norm(hidden))
 
-    def _of_visits(self, codes: Tensor, visits: Visits) -> Tensor:
-        """Nothing here depends on a later visit, or on where the record ends."""
+    def _events(self, inputs_embeds: Tensor | None, visits: Visits) -> Tensor:
+        """[B, V, H]: the sum of each visit's codes and values."""
+        is_forecast = runs_eagerly_on_cpu(visits.ago) and torch.is_inference_mode_enabled() and not self.training
+        if is_forecast and inputs_embeds is None:
+            (ids, total), ones = visits.bags(), torch.ones_like(visits.values)
+            hidden = total(self.code_embeddings(ids), ones) + total(self.value_embeddings(ids), visits.values)
+            return (
+                hidden + self.related_embeddings(total(self.related[ids], ones)) if self.config.related_size else hidden
+            )
+        codes = self.code_embeddings(visits.input_ids) if inputs_embeds is None else inputs_embeds
         # Codes are dropped, or a person would be known by them and learnt by heart. Readings are too few to spare.
         kept = visits.is_event & ((self.dropout(torch.ones_like(visits.values)) > 0) | (visits.values != 0))
         values = visits.values[..., None].to(codes.dtype)
         hidden = visits.total(torch.addcmul(codes, self.value_embeddings(visits.input_ids), values) * kept[..., None])
         if self.config.related_size:  # padding, whose id is 0, keeps no company
             hidden = hidden + self.related_embeddings(visits.total(F.embedding(visits.input_ids * kept, self.related)))
-        ago, known = visits.ago, visits.age[:, None] > 0
+        return hidden
+
+    def _of_visits(self, inputs_embeds: Tensor | None, visits: Visits) -> Tensor:
+        """Nothing here depends on a later visit, or on where the record ends."""
+        hidden, ago, known = self._events(inputs_embeds, visits), visits.ago, visits.age[:, None] > 0
         age = (visits.age[:, None] - ago).clamp(0, self.config.max_age)
         facts = [
             (age - 45) / 15 * known,

@@ -1,9 +1,11 @@
 """A record as a sequence of visits. Shapes: B people, L tokens, V visits, C cut-offs, H hidden units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ehrbert.features.tokens import FIRST_CODE, MASK
 from ehrbert.timeline.windows import YEAR
@@ -48,10 +50,31 @@ class Visits:
 
     def total(self, vectors: Tensor) -> Tensor:
         """[B, V, ...]: the sum of each visit's `vectors` [B, L, ...], which must be 0 for what is no event."""
+        sums = vectors.new_zeros(self.ago.numel(), *vectors.shape[2:]).index_add(0, self._rows(), vectors.flatten(0, 1))
+        return sums.unflatten(0, self.ago.shape)
+
+    def bags(self) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
+        """The ids in use, and a quicker `total` of the events' rows in a table [ids, H], times weights [B, L].
+
+        It never makes a vector for each token, which on a CPU takes a third of a forecast's time.
+        """
+        events = self.is_event.flatten().nonzero()[:, 0]
+        rows, order = self._rows()[events].sort(stable=True)
+        events, starts = events[order], torch.searchsorted(rows, torch.arange(self.ago.numel(), device=rows.device))
+        used, places = self.input_ids.flatten()[events].unique(return_inverse=True)
+
+        def total(table: Tensor, weights: Tensor) -> Tensor:
+            own = weights.flatten()[events].to(table.dtype)
+            return F.embedding_bag(places, table, starts, mode="sum", per_sample_weights=own).unflatten(
+                0, self.ago.shape
+            )
+
+        return used, total
+
+    def _rows(self) -> Tensor:
+        """[B * L]: each token's place among the B * V visits."""
         people, size = self.ago.shape
-        rows = self.visit_ids + size * torch.arange(people, device=vectors.device)[:, None]
-        sums = vectors.new_zeros(people * size, *vectors.shape[2:]).index_add(0, rows.flatten(), vectors.flatten(0, 1))
-        return sums.unflatten(0, (people, size))
+        return (self.visit_ids + size * torch.arange(people, device=self.ago.device)[:, None]).flatten()
 
     def before(self, cutoffs: Tensor) -> tuple[Tensor, Tensor]:
         """[B, C, V] each: the years from each visit to each of `cutoffs` [B, C], and whether it was over by then."""

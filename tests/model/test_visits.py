@@ -56,6 +56,14 @@ def test_each_cut_off_in_training_has_the_forecast_and_the_label_of_the_record_c
     np.testing.assert_allclose(batch["labels"][places][:, 1], labels, atol=5e-3)
 
 
+def test_the_quick_sums_of_a_forecast_are_those_of_training(task):
+    model, batch = task.finetuning_model().eval(), task.encoded.batch(np.arange(40))
+    batch["attention_mask"][::2, 5:9] = 0
+    usual = model.ehrbert(**batch).last_hidden_state.detach()
+    with torch.inference_mode():
+        torch.testing.assert_close(model.ehrbert(**batch).last_hidden_state, usual, atol=1e-4, rtol=1e-4)
+
+
 def test_no_forecast_moves_with_what_follows_its_cut_off(task):
     batch, model = task.finetuning_data()[0].__getitems__(list(range(300, 320))), task.finetuning_model().eval()
     batch["cutoffs"] = torch.full((20, 1), 2.0)
