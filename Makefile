@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP_INSTALL := -m pip install --quiet --no-compile --constraint $(CURDIR)/constraints.txt
+PIP_INSTALL := -m pip install --quiet --constraint $(CURDIR)/constraints.txt
 PYTEST := -m pytest --numprocesses 2 --dist loadfile
 OLDEST := build/oldest
 ONLY := learning model time_to_error prepare predict released readers commands scale batches linear
+# Tests and benchmarks start many processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-oldest install-check bench gpu-check
 

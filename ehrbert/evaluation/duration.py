@@ -13,9 +13,9 @@ from ehrbert.forecast.hardware import has_bf16
 from ehrbert.training.presets import Recipe, scaled_to
 
 SIMPLE, DEFAULT, RECURRENT, PAPER = KINDS = ("simple", "default", "recurrent", "paper")  # the quickest first
-# Measured work, in units of `trial_seconds`: for an example and for each of its tokens or visits in training; and for
-# each target of 3,000 people in the fits beside it.
-AN_EXAMPLE = {DEFAULT: 0.009, RECURRENT: 0, PAPER: 0}
+# Measured work, in units of `trial_seconds`: for a step of training, and for each token or visit that it reads; and for
+# each target of up to 3,000 people in the fits beside it.
+A_STEP = {DEFAULT: 0.6, RECURRENT: 0, PAPER: 0.5}
 A_POSITION = {DEFAULT: 0.0001, RECURRENT: 0.0016, PAPER: 0.005}
 A_TARGET = {SIMPLE: 12, DEFAULT: 20, RECURRENT: 2, PAPER: 2}
 SECONDS_A_STEP_ON_A_GPU = 0.015
@@ -51,16 +51,16 @@ def seconds_to_fit(cohort: Cohort, people: int, recipes: list[tuple[str, Recipe]
     seconds = dict.fromkeys(KINDS, 0.0)
     for name, recipe in recipes:
         kind = kind_of(name, recipe)
-        fits = trials[False] * A_TARGET[kind] * targets * math.sqrt(min(people, MAX_PEOPLE) / 3000)
+        fits = trials[False] * A_TARGET[kind] * targets * math.sqrt(np.clip(people, 3000, MAX_PEOPLE) / 3000)
         if kind == SIMPLE:  # the trees take most of it
             seconds[kind] += fits * (0.8 if name == "trees" else 0.05)
             continue
         recipe = scaled_to(recipe, people, is_trained=False) if kind == DEFAULT else recipe
-        an_example = trials[kind == PAPER] * (AN_EXAMPLE[kind] + A_POSITION[kind] * _positions(cohort, kind, recipe))
+        an_example = A_POSITION[kind] * _positions(cohort, kind, recipe)
         for stage in filter(None, (recipe.pretraining if recipe.pretrains else None, recipe.finetuning)):
             steps = min(stage.epochs * people / stage.batch_size, stage.max_steps or math.inf)
-            a_step = SECONDS_A_STEP_ON_A_GPU if torch.cuda.is_available() else an_example * stage.batch_size
-            seconds[kind] += steps * a_step
+            on_cpu = trials[kind == PAPER] * (A_STEP[kind] + an_example * stage.batch_size)
+            seconds[kind] += steps * (SECONDS_A_STEP_ON_A_GPU if torch.cuda.is_available() else on_cpu)
         seconds[kind] += fits
     return {kind: total for kind, total in seconds.items() if total}
 
