@@ -139,6 +139,7 @@ def score_site(
     def forecast() -> Forecasts:
         return forecast_cohort(model, processor, study, rows, "ehrbert")["ehrbert"].only(wanted)
 
+    baselines = site_baselines(study, fold, rows, settings["seed"])  # first, while the most memory is free
     forecasts, changed = {"ehrbert": forecast()}, {}
     if settings["recalibrate"]:
         split = study.split[cohort.windows.person]
@@ -152,8 +153,8 @@ def score_site(
         processor.calibration |= changed
         model.config.update(with_people(model.config, study))
         forecasts["recalibrated"] = forecast()
-    for name, found in site_baselines(study, fold, rows, settings["seed"]).items():
-        forecasts[name] = found.only(wanted)
+    for name in list(baselines):
+        forecasts[name] = baselines.pop(name).only(wanted)
 
     without = {
         "recalibrated" if changed else "ehrbert": forecast_without_each(

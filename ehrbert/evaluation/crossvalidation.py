@@ -133,11 +133,13 @@ class CrossValidation:
             if "codes" in saved[0]:
                 parts = [arrays.pop("without") for arrays in saved]
                 without[name] = Ablation(saved[0]["codes"], _joined(parts, self.fold_of_row[self.sample]))
-            pooled = {}
-            for key in sorted(
-                set[str]().union(*saved) - {"codes"}
-            ):  # a fold lacks the thresholds of a target it did not learn
-                parts = [arrays.get(key, np.full(arrays["mean"].shape, np.nan)) for arrays in saved]
+            pooled, shapes = {}, [arrays["mean"].shape for arrays in saved]
+            for key in sorted(set[str]().union(*saved) - {"codes"}):
+                # A fold lacks the thresholds of a target that it did not learn.
+                parts = [
+                    arrays.pop(key) if key in arrays else np.full(shape, np.nan)
+                    for arrays, shape in zip(saved, shapes, strict=True)
+                ]
                 pooled[key] = _joined(parts, self.fold_of_row)
             forecasts[name] = Forecasts.of(pooled)
         return forecasts, pd.concat(curves, ignore_index=True), without

@@ -3,6 +3,7 @@
 import copy
 import logging
 import shutil
+from collections import defaultdict
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, cast
@@ -32,6 +33,7 @@ from ehrbert.training.trainer import EHRBertTrainer
 from ehrbert.training.window_data import WindowData
 
 log = logging.getLogger("ehrbert")
+ROWS_AT_ONCE = 20_000  # that are encoded and forecast
 
 
 @dataclass
@@ -131,6 +133,21 @@ def forecast_cohort(
 
     They have a column for each of the cohort's targets: NaN for one that was not learnt at that horizon.
     """
+    whole: dict[str, dict[str, np.ndarray]] = defaultdict(dict)
+    for start in range(0, max(len(rows), 1), ROWS_AT_ONCE):
+        some = slice(start, start + ROWS_AT_ONCE)
+        for row, found in _forecast_rows(model, processor, study, rows[some], name).items():
+            for key, values in found.arrays().items():
+                if not start:  # most thresholds are of one target, so their tables are many and mostly empty
+                    kind = np.float32 if key in (found.probabilities or ()) else values.dtype
+                    whole[row][key] = np.empty((len(rows), *values.shape[1:]), kind)
+                whole[row][key][some] = values
+    return {row: Forecasts.of(arrays) for row, arrays in whole.items()}
+
+
+def _forecast_rows(
+    model: Regressor, processor: EHRBertProcessor, study: Study, rows: np.ndarray, name: str
+) -> dict[str, Forecasts]:
     cohort, windows, calibration = study.cohort, study.asked[rows], Calibration.of(processor)
     low, high = np.array([target.years for target in calibration.targets]).T
     covered = (low <= windows.years[:, None]) & (windows.years[:, None] <= high)

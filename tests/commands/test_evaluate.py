@@ -7,12 +7,14 @@ from typer.testing import CliRunner
 
 import ehrbert
 from ehrbert import EHRBertError
+from ehrbert.checkpoint import load_checkpoint
 from ehrbert.cli import build_app
 from ehrbert.cohort.design import Design
 from ehrbert.cohort.splits import HELD_OUT, assign_folds, assign_splits
 from ehrbert.commands.evaluate import site_baselines
 from ehrbert.readers import read
 from ehrbert.study import open_study
+from ehrbert.training import stages
 
 
 def clinic(people, seed=0):
@@ -139,3 +141,14 @@ def test_what_cannot_be_done_is_refused_and_leaves_nothing(run, tmp_path, option
     with pytest.raises(EHRBertError, match=message):
         ehrbert.evaluate(run / "model", clinic(25), tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_cohort_that_is_forecast_in_parts_gets_the_same_forecasts(run, export, monkeypatch):
+    study, (model, processor) = open_study(read(export), Design()), load_checkpoint(run)
+    rows = study.rows_of(study.split == "held_out")
+    whole = stages.forecast_cohort(model, processor, study, rows, "ehrbert")
+    monkeypatch.setattr(stages, "ROWS_AT_ONCE", len(rows) // 3 + 1)
+    for name, found in stages.forecast_cohort(model, processor, study, rows, "ehrbert").items():
+        assert found.arrays().keys() == whole[name].arrays().keys()
+        for key, values in found.arrays().items():
+            np.testing.assert_allclose(values, whole[name].arrays()[key], atol=0.01, err_msg=key)
