@@ -87,9 +87,7 @@ class CrossValidation:
         if not left or not log.isEnabledFor(logging.INFO):
             return
         seconds = seconds_to_fit(self.study.cohort, int((self._split(0) == TRAIN).sum()), left)
-        log.info(
-            "This will take up to about %s on this machine, the quick models first:", in_words(sum(seconds.values()))
-        )
+        log.info("This will take roughly %s on this machine, the quick models first:", in_words(sum(seconds.values())))
         for kind, part in seconds.items():
             names = dict.fromkeys(name for name, recipe in left if kind_of(name, recipe) == kind)
             log.info("%14s  %s", in_words(part), ", ".join(names))

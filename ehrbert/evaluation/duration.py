@@ -14,10 +14,11 @@ from ehrbert.training.presets import Recipe, scaled_to
 
 SIMPLE, DEFAULT, RECURRENT, PAPER = KINDS = ("simple", "default", "recurrent", "paper")  # the quickest first
 # Measured work, in units of `trial_seconds`: for a step of training, and for each token or visit that it reads; and for
-# each target of up to 3,000 people in the fits beside it.
+# each target of up to 3,000 people in the fits beside it; and for each person who is read and forecast.
 A_STEP = {DEFAULT: 0.6, RECURRENT: 0, PAPER: 0.5}
 A_POSITION = {DEFAULT: 0.0001, RECURRENT: 0.0016, PAPER: 0.005}
 A_TARGET = {SIMPLE: 12, DEFAULT: 20, RECURRENT: 2, PAPER: 2}
+A_PERSON = {SIMPLE: 0.004, DEFAULT: 0.012, RECURRENT: 0.005, PAPER: 0.005}
 SECONDS_A_STEP_ON_A_GPU = 0.015
 PEOPLE_SAMPLED = 1000
 
@@ -51,7 +52,8 @@ def seconds_to_fit(cohort: Cohort, people: int, recipes: list[tuple[str, Recipe]
     seconds = dict.fromkeys(KINDS, 0.0)
     for name, recipe in recipes:
         kind = kind_of(name, recipe)
-        fits = trials[False] * A_TARGET[kind] * targets * math.sqrt(np.clip(people, 3000, MAX_PEOPLE) / 3000)
+        growth = (np.clip(people, 3000, MAX_PEOPLE) / 3000) ** 0.75
+        fits = trials[False] * (A_TARGET[kind] * targets * growth + A_PERSON[kind] * cohort.size)
         if kind == SIMPLE:  # the trees take most of it
             seconds[kind] += fits * (0.8 if name == "trees" else 0.05)
             continue

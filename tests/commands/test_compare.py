@@ -36,7 +36,7 @@ def test_every_model_is_scored_on_every_person_and_finished_folds_are_kept(tmp_p
     assert "Method (missing %)" in caplog.text
     started = [line.partition(": ")[2] for line in caplog.messages if line.startswith("Fold ")]
     assert started[:4] == ["last_value, trees, mixed"] * 2 + ["ehrbert"] * 2 and started[-1] == "paper"
-    assert caplog.text.index("will take up to about") < caplog.text.index("Fold 1")
+    assert caplog.text.index("will take roughly") < caplog.text.index("Fold 1")
 
 
 def test_the_estimate_follows_the_schedule_and_the_length_of_records(monkeypatch):
@@ -46,7 +46,7 @@ def test_the_estimate_follows_the_schedule_and_the_length_of_records(monkeypatch
     def seconds(cohort, name, **budget):
         return sum(duration.seconds_to_fit(cohort, 10_000, [(name, adjust(MODELS[name], **budget))]).values())
 
-    assert seconds(long, "paper") > 2 * seconds(short, "paper") > 20 * seconds(short, "paper", max_steps=10)
+    assert seconds(long, "paper") > 2 * seconds(short, "paper") > 10 * seconds(short, "paper", max_steps=10)
     assert seconds(long, "paper") > seconds(long, "retain") > seconds(long, "ehrbert") > seconds(long, "ridge")
     assert list(map(duration.in_words, (5, 2280, 7000, 4e5))) == ["1 minute", "40 minutes", "2 hours", "5 days"]
 
