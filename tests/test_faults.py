@@ -147,7 +147,7 @@ def test_progress_from_other_data_or_another_seed_is_not_used(source, unbroken, 
 def test_a_comparison_killed_inside_a_fold_goes_on(tmp_path):
     cohort_table(200, years=6).to_csv(source := tmp_path / "events.csv", index=False)
     assert finish(start(command, "compare", source, tmp_path / "whole", COMPARE)) == 0
-    for moment in [("ehrbert.EHRBertTrainer.training_step", 3), ("numpy.savez", 3)]:
+    for moment in [("ehrbert.EHRBertTrainer.training_step", 4), ("numpy.savez", 3)]:
         assert finish(start(command, "compare", source, tmp_path / "cut", COMPARE, moment)) == -signal.SIGKILL
         assert not (tmp_path / "cut/metrics.csv").exists()
     assert finish(start(command, "compare", source, tmp_path / "cut", COMPARE)) == 0

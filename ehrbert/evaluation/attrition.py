@@ -66,6 +66,12 @@ def by_outcome(experiment: Experiment) -> pd.DataFrame:
     return characteristics(experiment, columns if len(columns) > 1 else {})
 
 
+def _standardised(column: np.ndarray) -> np.ndarray:
+    """One column at a time, since a million people's table in float64 would take a gigabyte."""
+    values = pd.Series(column, dtype=float)
+    return ((values - values.mean()) / values.std()).fillna(0).clip(-5, 5).to_numpy(np.float32)
+
+
 def measurement_weights(experiment: Experiment) -> np.ndarray:
     """[scored rows, targets]: one over the chance of having a label; NaN for a target that too few lack, or have.
 
@@ -77,11 +83,11 @@ def measurement_weights(experiment: Experiment) -> np.ndarray:
     outcomes = outcomes_of(cohort, cohort.eligible[side], cohort.eligible_labels()[side])
     table, last = described.table.iloc[side], cohort.eligible_last_readings[side]
     quantities = [table["age"], *(np.log1p(table[name]) for name in ("history_years", "history_visits", "since_visit"))]
-    known = np.column_stack([*quantities, last, np.isnan(last), pd.get_dummies(table[list(described.groupings)])])
-    known = pd.DataFrame(known, dtype=np.float32)
-    known = ((known - known.mean()) / known.std()).loc[:, known.std() > 0].fillna(0).clip(-5, 5).to_numpy()
+    columns = [*quantities, *last.T, *np.isnan(last).T, *pd.get_dummies(table[list(described.groupings)]).to_numpy().T]
+    known = np.array([_standardised(column) for column in columns if pd.Series(column, dtype=float).std() > 0])
+    known = known.reshape(-1, len(side)).T
+    known *= 0.1**0.5  # ten times the usual penalty, whose own option is being renamed in scikit-learn
     scored = np.searchsorted(side, np.flatnonzero(cohort.has_label)[experiment.rows])
-    known = known * 0.1**0.5  # ten times the usual penalty, whose own option is being renamed in scikit-learn
     weights = np.full(experiment.labels.shape, np.nan)
     for target, outcome in enumerate(outcomes.T[:-1]):
         alive = np.flatnonzero(outcome != DIED)
