@@ -1,5 +1,6 @@
 """`predict` beside the work that it cannot avoid and beside `risks`, and the time that one person takes."""
 
+import logging
 import tempfile
 import time
 import timeit
@@ -38,6 +39,7 @@ def one_person(checkpoint: Path, prepared: Path) -> list[dict[str, object]]:
     import ehrbert
     from ehrbert.prepared import Prepared
 
+    logging.getLogger("ehrbert").setLevel(logging.ERROR)  # each call would count what it left out
     events = Prepared.open(prepared).shard(0).slice(0, 100_000).to_pandas()
     people = [table for _, table in events.groupby("subject_id")][:SINGLE_PEOPLE]
     calls = {
