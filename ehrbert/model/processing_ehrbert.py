@@ -101,7 +101,9 @@ class EHRBertProcessor(ProcessorMixin):
         log_unknown(self.unknown.count(records, windows))
         tensors = self.encode(records, windows).batch(np.arange(len(windows)))
         batch = EHRBertBatch({name: one.numpy() if return_tensors == "np" else one for name, one in tensors.items()})
-        batch.person_ids = people.set_index("subject_id")["person_id"][records.subject_id[windows.person]].tolist()
+        # A checkpoint's own code may meet pandas 3.0, whose `set_index` overflows on two hashed ids.
+        id_of = dict(zip(people["subject_id"], people["person_id"], strict=True))
+        batch.person_ids = [id_of[subject] for subject in records.subject_id[windows.person].tolist()]
         return batch
 
     def scale(self, values: np.ndarray) -> np.ndarray:
