@@ -1,5 +1,7 @@
 """Everyone who was eligible: who was measured, who was not and why, and weights that stand in for the unmeasured."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pandas as pd
 from sklearn.linear_model import LogisticRegression
@@ -66,10 +68,12 @@ def by_outcome(experiment: Experiment) -> pd.DataFrame:
     return characteristics(experiment, columns if len(columns) > 1 else {})
 
 
-def _standardised(column: np.ndarray) -> np.ndarray:
-    """One column at a time, since a million people's table in float64 would take a gigabyte."""
-    values = pd.Series(column, dtype=float)
-    return ((values - values.mean()) / values.std()).fillna(0).clip(-5, 5).to_numpy(np.float32)
+def _standardised(columns: list) -> Iterator[np.ndarray]:
+    """Those that vary. One at a time, since a million people's table in float64 would take a gigabyte."""
+    for column in columns:
+        values = pd.Series(column, dtype=float)
+        if (spread := values.std()) > 0:
+            yield ((values - values.mean()) / spread).fillna(0).clip(-5, 5).to_numpy(np.float32)
 
 
 def measurement_weights(experiment: Experiment) -> np.ndarray:
@@ -84,8 +88,7 @@ def measurement_weights(experiment: Experiment) -> np.ndarray:
     table, last = described.table.iloc[side], cohort.eligible_last_readings[side]
     quantities = [table["age"], *(np.log1p(table[name]) for name in ("history_years", "history_visits", "since_visit"))]
     columns = [*quantities, *last.T, *np.isnan(last).T, *pd.get_dummies(table[list(described.groupings)]).to_numpy().T]
-    known = np.array([_standardised(column) for column in columns if pd.Series(column, dtype=float).std() > 0])
-    known = known.reshape(-1, len(side)).T
+    known = np.array(list(_standardised(columns))).reshape(-1, len(side)).T
     known *= 0.1**0.5  # ten times the usual penalty, whose own option is being renamed in scikit-learn
     scored = np.searchsorted(side, np.flatnonzero(cohort.has_label)[experiment.rows])
     weights = np.full(experiment.labels.shape, np.nan)
