@@ -59,21 +59,29 @@ class MixedModel:
         columns = np.column_stack([series.fixed @ basis, series.value / scale])
         is_read = np.bincount(series.owner, minlength=series.size) > 0
         gram, moments = columns.T @ columns, series.moments()[is_read]
-        level, slope = series.sums(columns)[is_read].transpose(1, 2, 0).copy()
+        sums, by_set = (values.transpose(1, 2, 0).copy() for values in (series.sums(columns)[is_read], moments))
         freedom = max(len(series.value) - basis.shape[1], 1)
 
-        def profile(entries: np.ndarray) -> tuple[float, MixedModel]:
+        def profile(entries: np.ndarray) -> tuple[float, np.ndarray, MixedModel]:
+            """The deviance for each reading, its gradient, and the model."""
             root = np.array([[entries[0], 0], entries[1:]]).clip(-100, 100)  # readings may have no noise
             covariance, determinant = _posterior(root, moments)
-            (a, b), (_, d) = covariance.transpose(1, 2, 0).copy()  # `covariance @ sums` would take each set by itself
-            reduced = gram - level @ (a * level + b * slope).T - slope @ (b * level + d * slope).T
-            effects = np.linalg.solve(reduced[:-1, :-1], reduced[:-1, -1])
+            covariance = covariance.transpose(1, 2, 0).copy()
+            explained = _times(covariance, sums)
+            reduced = gram - (sums @ explained.mT).sum(axis=0)
+            inverse = np.linalg.inv(reduced[:-1, :-1])
+            effects = inverse @ reduced[:-1, -1]
             noise = max(reduced[-1, -1] - effects @ reduced[:-1, -1], 1e-9) / freedom
             deviance = np.log(determinant).sum() + np.linalg.slogdet(reduced[:-1, :-1])[1] + freedom * np.log(noise)
-            return deviance / freedom, cls(basis @ effects * scale, root, noise * scale**2)
+            left, residual = sums - _times(by_set, explained), np.append(-effects, 1)
+            weighted = (np.pad(inverse, (0, 1)) + np.outer(residual, residual) / noise) @ left
+            slope = (by_set - _times(by_set, _times(covariance, by_set))).sum(axis=2)
+            slope -= left.reshape(2, -1) @ weighted.reshape(2, -1).T
+            gradient = (2 * slope @ root)[np.tril_indices(2)] * (np.abs(entries) < 100)
+            return deviance / freedom, gradient / freedom, cls(basis @ effects * scale, root, noise * scale**2)
 
-        best = minimize(lambda entries: profile(entries)[0], [1, 0, 0.5], method="BFGS", tol=1e-5)
-        return profile(best.x)[1]
+        best = minimize(lambda entries: profile(entries)[:2], [1, 0, 0.5], method="BFGS", jac=True, tol=1e-5)
+        return profile(best.x)[2]
 
     def forecast(self, history: Series, fixed: np.ndarray, time: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """For each set of `history`, the mean and the variance of a reading at `time` with the terms `fixed`."""
@@ -82,6 +90,11 @@ class MixedModel:
         at = np.column_stack([np.ones(len(time)), time])
         variance = self.noise * (1 + np.einsum("si,sij,sj->s", at, covariance, at))
         return fixed @ self.effects + (at * own[..., 0]).sum(axis=1), variance
+
+
+def _times(square: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """[2, 2, sets] times [2, columns, sets]. With the sets first, NumPy would take each by itself."""
+    return np.einsum("ijs,jcs->ics", square, other)
 
 
 def _posterior(root: np.ndarray, moments: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
