@@ -1,6 +1,7 @@
 """A ridge regression on every code. Its forecast is one more column for the baselines `ridge` and `trees`."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
@@ -92,9 +93,10 @@ class CodeRidge:
         windows = Windows(found.person[rows], found.day[rows], np.full(len(rows), float(gap)))
         table, labels = code_table(processor, records, windows), found.labels[rows, 0].astype(np.float32)
         related = related_codes(processor.concepts, records, whole)[processor.concepts.num_measurements :]
+        by_fold = np.argsort(windows.person % FOLDS, kind="stable")
 
         def fit_target(column: np.ndarray) -> np.ndarray:
-            known = np.flatnonzero(~np.isnan(column))
+            known = by_fold[~np.isnan(column[by_fold])]
             return _fit_target(table[known], column[known], windows.person[known] % FOLDS, related)
 
         return cls(processor, side_by_side(fit_target, list(labels.T), rows=len(labels)))
@@ -106,43 +108,70 @@ class CodeRidge:
         return np.stack([found[own] if were_fitted else found.mean(axis=1) for found in by_fold], axis=1)
 
 
+class _Summaries:
+    """Takes out of some values what a ridge regression on `summaries` explains. The rows are in the order of `fold`."""
+
+    def __init__(self, summaries: np.ndarray, fold: np.ndarray) -> None:
+        self.rows = [slice(*ends) for ends in pairwise(np.searchsorted(fold, np.arange(FOLDS + 1)))]
+        self.table = np.column_stack([summaries, np.ones(len(fold), np.float32)])
+        grams = np.stack([(own := self.table[rows].astype(np.float64)).T @ own for rows in self.rows])
+        spectrum, axes = np.linalg.eigh(grams.sum(axis=0))
+        axes /= np.sqrt(spectrum + SUMMARY_PENALTY)
+        self.table = self.table @ axes.astype(np.float32)
+        self.gram_without = (axes.T @ (grams.sum(axis=0) - grams) @ axes).astype(np.float32)
+
+    def unexplained(self, values: np.ndarray) -> np.ndarray:
+        return values - self.table @ (self.table.T @ values)
+
+    def left_by_fits(self, values: np.ndarray, without: np.ndarray) -> np.ndarray:
+        """`unexplained`, then 0 in the fold that each column is `without`, then `unexplained` again.
+
+        The sums of each fold give both in one step, which reads the table half as often.
+        """
+        sums, columns = np.stack([values[rows].T @ self.table[rows] for rows in self.rows]), np.arange(len(without))
+        first = sums.sum(axis=0)
+        second = first - sums[without, columns] - (first @ self.gram_without)[without, columns]
+        left = np.empty_like(values)
+        for fold, rows in enumerate(self.rows):
+            used = without != fold
+            left[rows] = values[rows] * used - self.table[rows] @ (first * used[:, None] + second).T
+        return left
+
+
 def _fit_target(table: CodeTable, labels: np.ndarray, fold: np.ndarray, related: np.ndarray) -> np.ndarray:
-    """All folds and penalties at once, by conjugate gradients. Each fold's people choose the penalty together."""
+    """All folds and penalties at once, by conjugate gradients. Each fold's people choose the penalty together.
+
+    The rows are in the order of their folds.
+    """
     penalty, without = np.repeat(PENALTIES, FOLDS).astype(np.float32), np.tile(np.arange(FOLDS), len(PENALTIES))
-    used, fits, size = fold[:, None] != without, len(penalty), len(related)
+    fits, size = len(penalty), len(related)
     if not len(labels):
         return np.zeros((size * NUM_TIMINGS, 2 * FOLDS), np.float32)
-    others = np.column_stack([table.summaries, np.ones(len(labels), np.float32)])
-    spectrum, axes = np.linalg.eigh(others.T.astype(np.float64) @ others)
-    others = others @ (axes / np.sqrt(spectrum + SUMMARY_PENALTY)).astype(np.float32)
-    scale = np.repeat(np.array([1, BY_SEX**2], np.float32), fits)
-
-    def unexplained(values: np.ndarray) -> np.ndarray:
-        return values - (values.T @ others @ others.T).T  # BLAS is slower with a narrow result
+    summaries, scale = _Summaries(table.summaries, fold), np.repeat(np.array([1, BY_SEX**2], np.float32), fits)
 
     def prior(gradient: np.ndarray) -> np.ndarray:
         """The weights' covariance times `gradient`: related codes have like weights."""
         by_code = gradient.reshape(size, -1)
         return (by_code + BY_COMPANY**2 * related @ (related.T @ by_code)).reshape(gradient.shape) * scale
 
-    def gradient_of(errors: np.ndarray) -> np.ndarray:
-        errors = unexplained(errors * used)
+    def gradient_of(values: np.ndarray) -> np.ndarray:
+        errors = summaries.left_by_fits(values, without)
         return table.codes.T @ np.hstack([errors, errors * table.sex[:, None]])
 
     def dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.tile(np.einsum("ij,ij->j", first, second).reshape(2, fits).sum(axis=0), 2)
 
-    wanted = unexplained(labels[:, None])
-    residual = gradient_of(wanted)
+    residual = gradient_of(labels[:, None].repeat(fits, axis=1))
     step, direction, weights = residual, prior(residual), np.zeros_like(residual)
     size_now = first_size = dot(residual, direction)
     for _ in range(ITERATIONS):  # `direction` stays the prior's covariance times `step`, so that is never inverted
-        change = gradient_of(unexplained(table.times(direction))) + np.tile(penalty, 2) * step
+        change = gradient_of(table.times(direction)) + np.tile(penalty, 2) * step
         unsolved = size_now > 1e-7 * first_size + 1e-12  # beyond that, rounding would steer
         length = np.divide(size_now, dot(direction, change), out=np.zeros_like(size_now), where=unsolved)
         weights, residual = weights + length * direction, residual - length * change
         size_before, size_now = size_now, dot(residual, smoothed := prior(residual))
         kept = np.divide(size_now, size_before, out=np.zeros_like(size_now), where=unsolved)
         step, direction = residual + kept * step, smoothed + kept * direction
-    errors = (np.square(wanted - unexplained(table.times(weights))) * ~used).sum(axis=0).reshape(-1, FOLDS).sum(axis=1)
+    left = summaries.unexplained(labels[:, None] - table.times(weights)) * (fold[:, None] == without)
+    errors = np.square(left).sum(axis=0).reshape(-1, FOLDS).sum(axis=1)
     return weights.reshape(len(weights), 2, -1, FOLDS)[:, :, errors.argmin()].reshape(len(weights), -1)

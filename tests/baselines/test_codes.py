@@ -42,7 +42,7 @@ def test_conjugate_gradients_give_each_fold_s_ridge_solution(monkeypatch):
     monkeypatch.setattr(codes, "ITERATIONS", 60)
     rng = np.random.default_rng(0)
     table, related, labels = (rng.normal(size=shape).astype(np.float32) for shape in ((200, 12), (3, 2), 200))
-    sex, fold = rng.choice(np.float32([-1, 1]), 200), np.arange(200) % codes.FOLDS
+    sex, fold = rng.choice(np.float32([-1, 1]), 200), np.sort(np.arange(200) % codes.FOLDS)
     found = codes._fit_target(codes.CodeTable(sparse.csr_array(table), sex, table[:, :0]), labels, fold, related)
 
     centring = np.eye(200) - 1 / (200 + codes.SUMMARY_PENALTY)
