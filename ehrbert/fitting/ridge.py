@@ -1,5 +1,7 @@
 """The linear forecast that the network starts from: the Gaussian process's, plus a ridge regression."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from scipy.linalg import blas, lapack
 from scipy.special import softmax
@@ -8,7 +10,7 @@ from ehrbert.features.columns import SummaryColumns
 
 FOLDS = 4
 PENALTIES = np.logspace(0.5, 6.5, 19)
-FAVOURS = (2.0, 8.0)  # how much larger the weights on a target's own history may be
+FAVOURS = np.array([2.0, 8.0])  # how much larger the weights on a target's own history may be
 SCREENING_PENALTY = 0.5  # for each label, in the first fit that tells which inputs matter
 MOST_FREEDOM = 4  # of the input that matters most
 MIN_SCALE = 0.3  # a rare code is not blown up to unit variance
@@ -75,11 +77,12 @@ def _ridge(moments: list[np.ndarray], own: np.ndarray, sources: np.ndarray) -> n
     """
 
     def solve(total: np.ndarray) -> np.ndarray:
-        def with_freedom(of_summaries: np.ndarray) -> np.ndarray:
+        def with_freedom(of_summaries: np.ndarray, *shares: float) -> np.ndarray:
             freedom = np.append(of_summaries, 30.0)[:, None]
-            return freedom * solve_penalised(total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom)
+            gram, wanted = total[:-1, :-1] * freedom * freedom.T, total[-1:, :-1].T * freedom
+            return freedom * solve_penalised(gram, wanted, np.append(own, False), shares)
 
-        solutions = [with_freedom(np.where(own, favour, 1.0)) for favour in FAVOURS]
+        solutions = [with_freedom(np.where(own, FAVOURS[0], 1.0), *(FAVOURS[0] / FAVOURS[1:]) ** 2)]
         first = solutions[0][:-1, np.searchsorted(PENALTIES[:-1] * 1.5, SCREENING_PENALTY * total[-2, -2])]
         size = np.sqrt(np.bincount(sources, first**2))[sources]
         solutions.append(with_freedom(MOST_FREEDOM * size / (size.max() or 1) + 1e-3))
@@ -93,10 +96,11 @@ def _ridge(moments: list[np.ndarray], own: np.ndarray, sources: np.ndarray) -> n
     return (solve(total) * softmax(-errors / (TOLERANCE * one_label))).sum(axis=1)
 
 
-def solve_penalised(gram: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """[size, PENALTIES]: x such that (gram + penalty) x = wanted [size, 1]. It reads the lower half of `gram`.
+def solve_penalised(gram: np.ndarray, wanted: np.ndarray, own: np.ndarray, shares: Sequence[float]) -> np.ndarray:
+    """[size, settings]: x such that (gram + penalty) x = wanted [size, 1]. It reads the lower half of `gram`.
 
-    One rotation to tridiagonal form serves every penalty, in a quarter of the time of an eigendecomposition.
+    The settings are the PENALTIES, and then those again with each of `shares` of them on the few `own` columns.
+    One rotation to tridiagonal form serves all, in a quarter of the time of an eigendecomposition.
     """
     work = 64 * len(gram)
     reflectors, diagonal, beside, scales, _ = lapack.dsytrd(gram, lower=True, lwork=work)
@@ -105,6 +109,11 @@ def solve_penalised(gram: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     def rotate(columns: np.ndarray, direction: str) -> np.ndarray:
         return np.vstack([columns[:1], lapack.dormqr("L", direction, reflectors, scales, columns[1:], work)[0]])
 
-    rotated = rotate(wanted, "T")
-    solutions = [lapack.dgtsv(beside, diagonal + penalty, beside, rotated)[3] for penalty in PENALTIES]
-    return rotate(np.hstack(solutions), "N")
+    marks = np.arange(len(gram))[:, None] == np.flatnonzero(own & bool(shares))
+    rotated = rotate(np.hstack([wanted, marks]), "T")
+    solved = np.stack([lapack.dgtsv(beside, diagonal + penalty, beside, rotated)[3] for penalty in PENALTIES])
+    solutions, of_own = [solved[..., :1]], rotated[:, 1:].T @ solved
+    for share in shares:  # by the Woodbury identity
+        inner = np.eye(marks.shape[1]) / ((1 - share) * PENALTIES[:, None, None]) - of_own[..., 1:]
+        solutions.append(solutions[0] + solved[..., 1:] @ np.linalg.solve(inner, of_own[..., :1]))
+    return rotate(np.concatenate(solutions)[..., 0].T, "N")

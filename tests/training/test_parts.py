@@ -123,5 +123,7 @@ def test_the_gaussian_process_is_fitted_along_the_gradient_of_its_likelihood(pro
 def test_one_rotation_solves_the_ridge_for_every_penalty():
     table = np.random.default_rng(0).normal(size=(20, 31))
     gram, wanted = table[:, 1:].T @ table[:, 1:], table[:, 1:].T @ table[:, :1]
-    expected = np.hstack([np.linalg.solve(gram + penalty * np.eye(30), wanted) for penalty in PENALTIES])
-    np.testing.assert_allclose(solve_penalised(np.tril(gram), wanted), expected, atol=1e-12)
+    for own in (np.arange(30) % 7 == 2, np.zeros(30, bool)):
+        penalties = [penalty * np.diag(np.where(own, share, 1)) for share in (1, 0.1) for penalty in PENALTIES]
+        expected = np.hstack([np.linalg.solve(gram + penalty, wanted) for penalty in penalties])
+        np.testing.assert_allclose(solve_penalised(np.tril(gram), wanted, own, [0.1]), expected, atol=1e-12)
