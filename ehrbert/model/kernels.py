@@ -16,7 +16,8 @@ HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu
 MIN_ROWS_FOR_ONEDNN = 512
 # On Hopper and later, SDPA tries cuDNN first, which builds a plan for each new shape. Our batches have hundreds.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-SOFTMAX_LANES = 32  # in bf16, a row that does not fill whole vectors takes twice as long
+# The softmax of a row that does not fill whole vectors takes up to twice as long.
+VECTOR_BYTES = 64 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 32
 
 
 def without_autocast(tensor: Tensor) -> Any:
@@ -72,7 +73,7 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p:
     """[B, A, Q, D]. On a CPU, SDPA has no fused kernel with dropout, and in bf16 its products are the slower ones."""
     if not runs_eagerly_on_cpu(query) or (not p and query.dtype != torch.bfloat16):
         return fused_attention(query, key, value, attn_mask=mask, dropout_p=p)
-    spare = -key.shape[2] % SOFTMAX_LANES
+    spare = -key.shape[2] % (VECTOR_BYTES // key.element_size())
     mask = F.pad(key.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool) if mask is None else mask, (0, spare))
     key, value = (F.pad(part, (0, 0, 0, spare)) for part in (key, value))
     weights = attention_weights(query, key, mask)
