@@ -90,10 +90,8 @@ class EHRBertBlendHead(nn.Module):
     def _levels(self, hidden: Tensor, visits: Visits, cutoffs: Tensor) -> Tensor:
         """[B, C, T, MEMORIES]: fading means of each target's readings less the expected ones, drawn toward 0."""
         tokens = visits.input_ids.new_tensor(self.config.target_token_ids or [-1] * len(self.share))
-        is_reading = (visits.input_ids[..., None] == tokens) & visits.is_event[..., None]
-        count = visits.total(is_reading.float())
-        expected = self.present(F.layer_norm(hidden, hidden.shape[-1:])).float()
-        surprise = visits.total(is_reading * visits.values[..., None].float()) - count * expected
+        count, values = visits.readings(tokens, self.config.vocab_size)
+        surprise = values - count * self.present(F.layer_norm(hidden, hidden.shape[-1:])).float()
         years, is_over = visits.before(cutoffs)
         weights = torch.stack([(years / -memory).clamp(min=-30).exp() * is_over for memory in MEMORIES], dim=1)
         total, weight = (weights @ torch.cat([surprise, count], -1)[:, None]).permute(0, 2, 3, 1).chunk(2, dim=2)

@@ -53,6 +53,20 @@ class Visits:
         sums = vectors.new_zeros(self.ago.numel(), *vectors.shape[2:]).index_add(0, self._rows(), vectors.flatten(0, 1))
         return sums.unflatten(0, self.ago.shape)
 
+    def readings(self, tokens: Tensor, vocab_size: int) -> tuple[Tensor, Tensor]:
+        """[B, V, tokens] each: how often a visit has each of `tokens`, and the sum of those values."""
+        size = len(tokens) + 1  # the first place takes all other events
+        places = tokens.new_zeros(vocab_size).scatter(
+            0, tokens.clamp(min=0), torch.arange(1, size, device=tokens.device)
+        )
+        cells = self.visit_ids * size + places[self.input_ids] * self.is_event
+        empty, values = self.ago.new_zeros(len(cells), self.ago.shape[1] * size), self.values.float()
+        count, total = (
+            empty.scatter_add(1, cells, each).unflatten(1, (-1, size))[..., 1:]
+            for each in (torch.ones_like(values), values)
+        )
+        return count, total
+
     def bags(self) -> tuple[Tensor, Callable[[Tensor, Tensor], Tensor]]:
         """The ids in use, and a quicker `total` of the events' rows in a table [ids, H], times weights [B, L].
 
@@ -61,7 +75,8 @@ class Visits:
         events = self.is_event.flatten().nonzero()[:, 0]
         rows, order = self._rows()[events].sort(stable=True)
         events, starts = events[order], torch.searchsorted(rows, torch.arange(self.ago.numel(), device=rows.device))
-        used, places = self.input_ids.flatten()[events].unique(return_inverse=True)
+        is_used = (ids := self.input_ids.flatten()[events]).bincount() > 0
+        used, places = is_used.nonzero()[:, 0], is_used.cumsum(0)[ids] - 1
 
         def total(table: Tensor, weights: Tensor) -> Tensor:
             own = weights.flatten()[events].to(table.dtype)
