@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ehrbert.baselines.tabular import SIMPLE_MODELS, forecast_baselines
+from ehrbert.baselines.threads import side_by_side
 from ehrbert.checkpoint import Model, load_checkpoint, save_checkpoint
 from ehrbert.clinical.catalogue import Catalogue
 from ehrbert.cohort.splits import HELD_OUT, TUNING, assign_folds
@@ -178,8 +179,10 @@ def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) 
     log.info("Fitting the baselines")
     cohort, windows = study.cohort, study.asked[rows]
     labels, parts = study.asked_labels[rows], ("mean", "lower", "upper", "crps")
-    arrays = {name: {part: np.full(labels.shape, np.nan) for part in parts} for name in SIMPLE_MODELS}
-    for number in np.unique(fold[windows.person]):
+    empty = (Forecasts.of({part: np.full(labels.shape, np.nan) for part in parts}) for _ in SIMPLE_MODELS)
+    arrays = {name: own.compact().arrays() for name, own in zip(SIMPLE_MODELS, empty, strict=True)}
+
+    def fit_without(number: int) -> None:
         here, is_other = fold[windows.person] == number, fold[cohort.windows.person] != number
         others = pd.DataFrame(cohort.labels[is_other])
         by_person = others.groupby(cohort.windows.person[is_other]).last()
@@ -188,6 +191,8 @@ def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) 
             for name, part in product(SIMPLE_MODELS, parts):
                 arrays[name][part][here] = getattr(fits[name], part)
         arrays["mean"]["mean"][here] = others.mean().to_numpy()
+
+    side_by_side(fit_without, list(np.unique(fold[windows.person])), rows=len(fold) + len(cohort.windows))
     last = cohort.labeller.last_readings(windows)
     arrays["last_value"]["mean"] = np.where(np.isnan(last), arrays["mean"]["mean"], last)
     is_scored = (rows < len(cohort.windows))[:, None] & ~np.isnan(labels)

@@ -42,27 +42,24 @@ class Crossing:
     among: str = NORMAL_TODAY
 
     @cached_property
-    def auroc(self) -> tuple[float, np.ndarray]:
-        return metrics.auroc_influence(self.probability, self.case)
-
-    @cached_property
     def scores(self) -> dict[str, Any]:
         """`over_logistic` is the AUROC less that of the logistic regression."""
-        case, expected, person = self.case, self.expected, self.person
+        case, expected, person = self.case, self.expected.astype(float), self.person
         row = {"n": len(case), "events": int(case.sum()), "observed": case.mean(), "expected": expected.mean()}
         errors = (expected - case) ** 2
         row |= {"brier": errors.mean(), "calibration_error": metrics.calibration_error(expected, case)}
         if not 0 < case.sum() < len(case) or person[0] == person[-1]:
             return row
-        row |= named("auroc", with_interval(*self.auroc, person).clip(0, 1))
+        auroc, influence = metrics.auroc_influence(self.probability, case)
+        row |= named("auroc", with_interval(auroc, influence, person).clip(0, 1))
         ratio, _, high = mean_with_interval(expected, case, person)
         row |= named("expected_over_observed", ratio * np.exp(np.array([0, -1, 1]) * (high - ratio) / (ratio or 1)))
         for share in CONTACTED:
             chosen = metrics.contacted(self.probability, share / 100)
             row[f"found_in_top_{share}"], row[f"yield_in_top_{share}"] = chosen @ case / [case.sum(), chosen.sum()]
         if self.logistic is not None:
-            (own, influence), (other, its) = self.auroc, self.logistic.auroc
-            row |= named("over_logistic", with_interval(own - other, influence - its, person))
+            other, its = metrics.auroc_influence(self.logistic.probability, case)
+            row |= named("over_logistic", with_interval(auroc - other, influence - its, person))
         if self.independent is not None:
             others = (self.independent - case) ** 2
             difference = mean_with_interval(errors - others, np.ones(len(case)), person)
@@ -95,7 +92,7 @@ class _Scoring:
 
     def _comparator(self, key: tuple, among: np.ndarray, case: np.ndarray, more: Any = None) -> np.ndarray:
         if key not in self.fitted:
-            self.fitted[key] = self.logistic(among, case, more)[self.experiment.rows]
+            self.fitted[key] = self.logistic(among, case, more)[self.experiment.rows].astype(np.float32)
         return self.fitted[key]
 
     def conditions(self, model: str) -> Iterator[Crossing]:
@@ -131,16 +128,16 @@ class _Scoring:
         for target, entry in enumerate(cohort.targets):
             label, last, name = self.labels[:, target], cohort.last_readings[:, target], entry["name"]
             for threshold in thresholds_of(entry) if model in experiment.models_of(target) else ():
-                if threshold.column not in probabilities:
+                if threshold.key(name) not in probabilities:
                     continue
-                case, probability = threshold.is_beyond(label), probabilities[threshold.column][:, target]
+                case, probability = threshold.is_beyond(label), probabilities[threshold.key(name)]
                 groups = {
                     EVERYONE: ~np.isnan(label),
                     NORMAL_TODAY: ~np.isnan(label + last) & ~threshold.is_beyond(last),
                 }
                 for group, among in groups.items():
                     chosen = among[rows]
-                    own = experiment.person[chosen], case[rows][chosen], probability[chosen], probability[chosen]
+                    own = experiment.person[chosen], case[rows][chosen], (chances := probability[chosen]), chances
                     one = Crossing(model, name, threshold, *own, among=group)
                     yield (
                         one

@@ -131,12 +131,12 @@ class CrossValidation:
             if "codes" in saved[0]:
                 parts = [arrays.pop("without") for arrays in saved]
                 without[name] = Ablation(saved[0]["codes"], _joined(parts, self.fold_of_row[self.sample]))
-            pooled, shapes = {}, [arrays["mean"].shape for arrays in saved]
+            pooled, sizes = {}, [len(arrays["mean"]) for arrays in saved]
             for key in sorted(set[str]().union(*saved) - {"codes"}):
                 # A fold lacks the thresholds of a target that it did not learn.
                 parts = [
-                    arrays.pop(key) if key in arrays else np.full(shape, np.nan)
-                    for arrays, shape in zip(saved, shapes, strict=True)
+                    arrays.pop(key) if key in arrays else np.full(size, np.nan, np.float32)
+                    for arrays, size in zip(saved, sizes, strict=True)
                 ]
                 pooled[key] = _joined(parts, self.fold_of_row)
             forecasts[name] = Forecasts.of(pooled)

@@ -130,10 +130,10 @@ class Experiment:
             lower, upper, label = (
                 values[observed] for values in (found.lower[chosen, target], found.upper[chosen, target], label)
             )
-            if not np.isnan(width := (upper - lower).mean()):
+            if not np.isnan(width := (upper - lower).mean(dtype=float)):
                 scores |= {"coverage": ((lower <= label) & (label <= upper)).mean(), "interval_width": width}
             if found.crps is not None:
-                scores["crps"] = found.crps[chosen, target][observed].mean()
+                scores["crps"] = found.crps[chosen, target][observed].mean(dtype=float)
         return {"model": model, "target": entry["name"], "unit": entry["unit"]} | scores
 
     @cached_property

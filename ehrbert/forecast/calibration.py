@@ -1,6 +1,5 @@
 """From a model's outputs to forecasts with intervals and threshold probabilities. Shapes: W windows, T targets."""
 
-from collections import defaultdict
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -111,7 +110,7 @@ class Calibration:
     def distributions(self, mean: np.ndarray, spread: np.ndarray) -> Forecasts:
         """From what `centre_and_spread` gives."""
         lower, upper = np.empty((2, *mean.shape))
-        probabilities: dict[str, np.ndarray] = defaultdict(lambda: np.full(mean.shape, np.nan))
+        probabilities: dict[str, np.ndarray] = {}
         for number, (entry, target) in enumerate(zip(self.processor.target_entries, self.targets, strict=True)):
             centre, size = mean[:, number], spread[:, number]
             below, above = target.values_at(logit(np.array([[1 - LEVEL], [1 + LEVEL]]) / 2), centre, size)
@@ -120,8 +119,8 @@ class Calibration:
             thresholds = thresholds_of(entry)
             shares = target.share_below(np.array([t.value for t in thresholds])[:, None], centre, size)
             for threshold, share in zip(thresholds, shares, strict=True):
-                probabilities[threshold.column][:, number] = 1 - share if threshold.high else share
-        return Forecasts(mean, lower, upper, dict(probabilities))
+                probabilities[threshold.key(entry["name"])] = 1 - share if threshold.high else share
+        return Forecasts(mean, lower, upper, probabilities)
 
     def crps(self, mean: np.ndarray, spread: np.ndarray, labels: np.ndarray) -> np.ndarray:
         """The continuous ranked probability score of each of the `labels`; all are [W, T] in clinical units."""

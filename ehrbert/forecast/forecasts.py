@@ -20,7 +20,7 @@ class Forecasts:
     mean: np.ndarray
     lower: np.ndarray | None = None
     upper: np.ndarray | None = None
-    probabilities: dict[str, np.ndarray] | None = None  # by column name, NaN for targets without that threshold
+    probabilities: dict[str, np.ndarray] | None = None  # [windows] each, by `Threshold.key`
     crps: np.ndarray | None = None  # like the next, only where there are labels to score with
     risks: np.ndarray | None = None  # [windows, conditions, 3], as `forecast/risks.py` scores them
 
@@ -38,6 +38,10 @@ class Forecasts:
         probabilities = {name: values for name, values in arrays.items() if name not in _ARRAYS}
         return cls(**{name: arrays[name] for name in _ARRAYS if name in arrays}, probabilities=probabilities or None)
 
+    def compact(self) -> "Forecasts":
+        """With all but the means in single precision, since a million people's take 0.1 GB an array."""
+        return replace(Forecasts.of({name: a.astype(np.float32) for name, a in self.arrays().items()}), mean=self.mean)
+
     def only(self, wanted: np.ndarray) -> "Forecasts":
         """Without the forecasts that are not marked."""
         return replace(self, mean=np.where(wanted, self.mean, np.nan))
@@ -54,6 +58,9 @@ class Threshold:
     @property
     def column(self) -> str:
         return f"p_{'ge' if self.high else 'lt'}_{self.value:g}"
+
+    def key(self, target: str) -> str:
+        return f"{self.column} {target}"
 
     def is_beyond(self, values: np.ndarray) -> np.ndarray:
         return values >= self.value if self.high else values < self.value

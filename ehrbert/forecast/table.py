@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ehrbert.forecast.forecasts import rounded, rounded_in_agreement
+from ehrbert.forecast.forecasts import rounded, rounded_in_agreement, thresholds_of
 from ehrbert.forecast.outlook import Outlook
 
 CHANCE_DECIMALS = 4
@@ -38,9 +38,12 @@ def forecasts_table(outlook: Outlook) -> pd.DataFrame:
         "last_value": _readable(outlook.last).ravel(),
         "years_since_last": outlook.years_since_last.round(2).ravel(),
     }
-    for name, chances in probabilities.items():
-        chances[outlook.is_child] = np.nan
-        columns[name] = by_target(chances.round(CHANCE_DECIMALS, out=chances))
+    for place, entry in zip(outlook.outputs, processor.target_entries, strict=True):
+        for threshold in thresholds_of(entry):
+            if threshold.column not in columns:
+                columns[threshold.column] = np.full(len(target), np.nan)
+            chances = probabilities[threshold.key(entry["name"])].round(CHANCE_DECIMALS)
+            columns[threshold.column][place :: len(entries)] = np.where(outlook.is_child, np.nan, chances)
     return pd.DataFrame(columns, copy=False)
 
 

@@ -17,7 +17,7 @@ from transformers import PrinterCallback, TrainingArguments
 from ehrbert.errors import EHRBertError
 from ehrbert.fitting.blend import linear_logits
 from ehrbert.forecast.calibration import Calibration
-from ehrbert.forecast.forecasts import Forecasts, point_forecasts
+from ehrbert.forecast.forecasts import Forecasts, point_forecasts, thresholds_of
 from ehrbert.forecast.inference import Regressor, run_model
 from ehrbert.forecast.risks import risks_to_score
 from ehrbert.model.heads import EHRBertBlendHead
@@ -137,10 +137,9 @@ def forecast_cohort(
     for start in range(0, max(len(rows), 1), ROWS_AT_ONCE):
         some = slice(start, start + ROWS_AT_ONCE)
         for row, found in _forecast_rows(model, processor, study, rows[some], name).items():
-            for key, values in found.arrays().items():
-                if not start:  # most thresholds are of one target, so their tables are many and mostly empty
-                    kind = np.float32 if key in (found.probabilities or ()) else values.dtype
-                    whole[row][key] = np.empty((len(rows), *values.shape[1:]), kind)
+            for key, values in found.compact().arrays().items():
+                if not start:
+                    whole[row][key] = np.empty((len(rows), *values.shape[1:]), values.dtype)
                 whole[row][key][some] = values
     return {row: Forecasts.of(arrays) for row, arrays in whole.items()}
 
@@ -166,7 +165,12 @@ def _forecast_rows(
         wide[asked[:, None], columns] = np.where(covered[asked], values, np.nan)
         return wide
 
-    forecasts = {name: Forecasts.of({key: widen(values) for key, values in found.arrays().items()})}
+    forecasts = {name: Forecasts.of({key: widen(a) for key, a in replace(found, probabilities=None).arrays().items()})}
+    forecasts[name].probabilities = probabilities = {}
+    for number, entry in enumerate(processor.target_entries):
+        for key in (threshold.key(entry["name"]) for threshold in thresholds_of(entry)):
+            probabilities[key] = np.full(len(rows), np.nan)
+            probabilities[key][asked] = np.where(covered[asked, number], found.arrays()[key], np.nan)
     scored = rows[asked] < len(cohort.windows)
     last, mean = cohort.last_readings[rows[asked[scored]]][:, columns], np.where(covered[asked], mean, np.nan)
     chances = risks_to_score(calibration, mean[scored], spread[scored], last, labels[scored])

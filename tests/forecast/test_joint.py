@@ -65,7 +65,7 @@ def test_correlations_and_heaped_readings_are_learnt(normal):
     assert abs(correlation[0, 2]) < 0.03
     assert with_correlations(normal, evidence, logits, labels, np.arange(size) % 19).targets == normal.targets
     bent = with_bends(normal, evidence, logits, labels, mean, np.ones(mean.shape), np.zeros(size, bool))
-    before, after = (one.distributions(mean, spread).probabilities["p_ge_80"][:, 1].mean() for one in (normal, bent))
+    before, after = (one.distributions(mean, spread).probabilities["p_ge_80 dbp"].mean() for one in (normal, bent))
     assert before < 0.9 * (values[:, 1] >= 80).mean()
     assert after == pytest.approx((values[:, 1] >= 80).mean(), rel=0.03)
     shares, own = np.linspace(0.001, 0.999, 50), (np.array(75.0), np.array(8.0))

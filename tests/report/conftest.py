@@ -45,8 +45,8 @@ def make_experiment():
             forecasts[model] = Forecasts(mean)
             if model in ("ehrbert", "recalibrated"):
                 chances = {
-                    limit.column: 0.5 + np.tanh((mean - limit.value) / 5) / (2 if limit.high else -2)
-                    for entry in cohort.targets
+                    limit.key(entry["name"]): 0.5 + np.tanh((own - limit.value) / 5) / (2 if limit.high else -2)
+                    for entry, own in zip(cohort.targets, mean.T, strict=True)
                     for limit in thresholds_of(entry)
                 }
                 forecasts[model] = Forecasts(mean, mean - width, mean + width, chances)

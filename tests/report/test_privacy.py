@@ -94,7 +94,7 @@ def test_coverage_over_all_targets_does_not_give_back_a_small_target(make_experi
     experiment = make_experiment({"white": 1000})
     cohort, forecast = experiment.study.cohort, experiment.forecasts["ehrbert"]
     cohort.labels[:40, 1] = cohort.labels[:40, 0]
-    for values in (forecast.mean, forecast.lower, forecast.upper, *forecast.probabilities.values()):
+    for values in (forecast.mean, forecast.lower, forecast.upper):
         values[:, 1] = values[:, 0]
     given = findings_of(experiment).subgroups.query("group == 'Everyone'").set_index("target")["coverage"].notna()
     assert given.to_dict() == {"sbp": True, "dbp": False, "all targets": False}
