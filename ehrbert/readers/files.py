@@ -101,13 +101,16 @@ def chosen_places(table: Table, names: Sequence[str], wanted: Collection[str]) -
 
 
 def coalesced(batches: Iterable[pa.RecordBatch]) -> Iterator[Columns]:
-    """Small batches as large ones, since each batch has a fixed cost."""
-    held: list[pa.RecordBatch] = []
+    """Small batches as large ones, since each batch has a fixed cost.
+
+    The first shows how dates and numbers are written. Later ones may be smaller, so that a full block is not copied.
+    """
+    held, least = list[pa.RecordBatch](), BATCH_ROWS
     for batch in batches:
         held.append(batch)
-        if sum(map(len, held)) >= BATCH_ROWS:
+        if sum(map(len, held)) >= least:
             yield as_columns(pa.Table.from_batches(held))
-            held = []
+            held, least = [], BATCH_ROWS // 4
     if sum(map(len, held)):
         yield as_columns(pa.Table.from_batches(held))
 
