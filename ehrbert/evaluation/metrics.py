@@ -4,7 +4,7 @@ import numpy as np
 
 from ehrbert.timeline.arrays import run_starts
 
-BOOTSTRAP_DRAWS = 2000
+BOOTSTRAP_DRAWS, MOST_RESAMPLED = 2000, 20_000
 Z = 1.96
 
 
@@ -52,7 +52,11 @@ def bootstrap_rmse(errors: np.ndarray, seed: int = 0, person: np.ndarray | None 
 
 def _resampled_sums(table: np.ndarray, seed: int) -> np.ndarray:
     """[draws, columns]: the sums of `table` [people, columns] over people drawn with replacement."""
-    rng, people = np.random.default_rng(seed), len(table)
+    rng = np.random.default_rng(seed)
+    if len(table) > MOST_RESAMPLED:  # so many random groups of people give sums with the same spread, sooner
+        group = rng.permutation(len(table)) % MOST_RESAMPLED
+        table = np.column_stack([np.bincount(group, column) for column in table.T])
+    people = len(table)
     counts = (np.bincount(rng.integers(people, size=people), minlength=people) for _ in range(BOOTSTRAP_DRAWS))
     return np.array([count @ table for count in counts])
 

@@ -113,6 +113,16 @@ def test_trees_find_what_a_line_cannot():
     assert errors[0] < 0.6 < errors[1]
 
 
+def test_a_large_cohort_is_resampled_in_groups_with_the_same_spread(monkeypatch):
+    errors = np.sort(np.random.default_rng(0).normal(size=(6000, 1)), axis=0)  # their order must not narrow it
+    each = bootstrap_rmse(errors)
+    monkeypatch.setattr("ehrbert.evaluation.metrics.MOST_RESAMPLED", 500)
+    grouped = bootstrap_rmse(errors)
+    assert not np.array_equal(grouped, each)
+    assert grouped.mean() == pytest.approx(each.mean(), rel=0.002)
+    assert grouped.std() == pytest.approx(each.std(), rel=0.12)
+
+
 def test_the_bootstrap_is_paired():
     errors = np.random.default_rng(0).normal(size=300)
     draws = bootstrap_rmse(np.stack([errors, 1.01 * errors], axis=1))
