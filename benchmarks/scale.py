@@ -1,6 +1,6 @@
 """Time and peak memory of each command, from the OMOP export, as the number of people grows.
 
-A million people take 9 GB of disk for the export, and about as much more while a command runs.
+`scale.py 1000000` takes over an hour, 9 GB of disk for the export, and about as much more while a command runs.
 """
 
 import argparse
@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from common import EHRBERT, WORK, measure, print_table, simulated
+from common import EHRBERT, WORK, measure, print_table, simulated, trained
 
 STEPS = 20
 
@@ -21,7 +21,7 @@ def run_commands(people: int, out: Path, *, with_paper: bool) -> Iterator[dict[s
         "train": ("train", *training),
         "predict": ("predict", model, export),
         "risks": ("risks", model, export),
-        "evaluate": ("evaluate", model, export),
+        "evaluate": ("evaluate", trained(), export),  # another site's, so that everyone is scored
         "compare": ("compare", *training, "--folds", 2, "--models", "last_value,ridge,trees,mixed,ehrbert"),
     }
     if with_paper:
@@ -33,7 +33,7 @@ def run_commands(people: int, out: Path, *, with_paper: bool) -> Iterator[dict[s
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sizes", nargs="*", type=int, default=[10_000, 100_000, 1_000_000], metavar="PEOPLE")
+    parser.add_argument("sizes", nargs="*", type=int, default=[10_000, 100_000], metavar="PEOPLE")
     parser.add_argument("--paper", action="store_true", help="train that preset too; it is slow without a GPU")
     given = parser.parse_args()
     WORK.mkdir(parents=True, exist_ok=True)
