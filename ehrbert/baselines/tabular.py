@@ -1,7 +1,6 @@
 """The baselines that a reviewer asks for, on each person's summaries. Each is tuned on the people it is fitted to."""
 
 import logging
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,7 +33,6 @@ MAX_PEOPLE = 100_000  # beyond this the fits no longer change, and only their co
 PEOPLE_AT_ONCE = 20_000  # who are forecast
 MOST_ERRORS = 20_000  # that the mixed model's intervals are made from
 TREE_DEPTHS, TREE_FOLDS, TREE_COLUMNS = (2, 4), 3, 80
-_BOOSTING = threading.Lock()  # it runs mostly in Python, so two at once take longer than one after the other
 
 
 @dataclass
@@ -98,8 +96,7 @@ def trees(problem: Problem) -> Fit:
                 learning_rate=0.06, max_iter=600, max_depth=depth, max_features=0.3, max_bins=63, l2_regularization=10,
                 early_stopping=True, n_iter_no_change=15, random_state=problem.seed,
             )  # fmt: skip
-            with _BOOSTING:
-                model.fit(known[fit_rows], residual[fit_rows], X_val=known[check_rows], y_val=residual[check_rows])
+            model.fit(known[fit_rows], residual[fit_rows], X_val=known[check_rows], y_val=residual[check_rows])
             models.append(model)
         fits.append(models)
     best = max(fits, key=lambda models: sum(model.validation_score_[-1] for model in models))
