@@ -11,6 +11,8 @@ import ehrbert
 from ehrbert import EHRBertCollator, EHRBertError
 from ehrbert.cohort.design import Design
 from ehrbert.commands.train import plan_training
+from ehrbert.features.tokens import FIRST_CODE
+from ehrbert.model.visits import Visits
 from ehrbert.readers import read
 from ehrbert.study import open_study
 from ehrbert.timeline.windows import YEAR, Windows
@@ -162,3 +164,13 @@ def test_the_embeddings_can_be_called_alone(run):
     assert torch.equal(model.embeddings(**inputs), model(**batch, output_hidden_states=True).hidden_states[0])
     with pytest.raises(EHRBertError, match="needs `values`"):
         model.embeddings(**inputs | {"values": None})
+
+
+def test_each_visit_counts_and_sums_the_readings_of_each_target():
+    first, second, other = FIRST_CODE + 3, FIRST_CODE, FIRST_CODE + 1
+    ids = torch.tensor([[first, first, other, second, first, second]])
+    visit, mask = torch.tensor([[0, 0, 0, 1, 1, 1]]), torch.tensor([[1, 1, 1, 1, 1, 0]])
+    visits = Visits.of(ids, visit, visit, mask, torch.tensor([[1.0, 2, 4, 8, 16, 32]]), 1.0 - visit)
+    count, total = visits.readings(torch.tensor([first, second, -1]), FIRST_CODE + 4)
+    assert count.tolist() == [[[2, 0, 0], [1, 1, 0]]]
+    assert total.tolist() == [[[3, 0, 0], [16, 8, 0]]]
