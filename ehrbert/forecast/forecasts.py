@@ -40,7 +40,7 @@ class Forecasts:
 
     def compact(self) -> "Forecasts":
         """With all but the means in single precision, since a million people's take 0.1 GB an array."""
-        return replace(Forecasts.of({name: a.astype(np.float32) for name, a in self.arrays().items()}), mean=self.mean)
+        return Forecasts.of({name: a if name == "mean" else a.astype(np.float32) for name, a in self.arrays().items()})
 
     def only(self, wanted: np.ndarray) -> "Forecasts":
         """Without the forecasts that are not marked."""
