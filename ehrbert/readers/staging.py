@@ -1,7 +1,7 @@
 """Gather rows that arrive in any order into groups of whole people, in memory or in one spill file."""
 
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -45,23 +45,27 @@ class LocalStage:
         self._held: list[np.ndarray] = []
         self._sizes = np.zeros(BUCKETS, np.int64)
         numbers: dict[Term, int] = {}
-        starts, people = [], [pa.array([], pa.string())]
-        for batch in batches:
-            renumbered = np.array([numbers.setdefault(term, len(numbers)) for term in batch.terms], np.int64)
-            if len(numbers) > MAX_TERMS:
-                raise InputError(f"has over {MAX_TERMS:,} distinct codes; is the column of codes free text?")
-            batch.records["term"] = renumbered.take(batch.records["term"])
-            starts.append(self._add(*by_bucket(batch.records)))
-            if batch.people is not None:
-                people.append(batch.people)
-                if sum(map(len, people)) > 4 * len(people[0]) + SHARD_ROWS:
-                    people = [pa.concat_arrays(people).unique()]
+        added, people = list[Future[np.ndarray]](), [pa.array([], pa.string())]
+        with ThreadPoolExecutor(1) as pool:  # a batch is put away while the next is made
+            for batch in batches:
+                renumbered = np.array([numbers.setdefault(term, len(numbers)) for term in batch.terms], np.int64)
+                if len(numbers) > MAX_TERMS:
+                    raise InputError(f"has over {MAX_TERMS:,} distinct codes; is the column of codes free text?")
+                if added:
+                    added[-1].result()
+                added.append(pool.submit(self._add, batch.records, renumbered))
+                if batch.people is not None:
+                    people.append(batch.people)
+                    if sum(map(len, people)) > 4 * len(people[0]) + SHARD_ROWS:
+                        people = [pa.concat_arrays(people).unique()]
         self.terms = list(numbers)
         self.people = pa.concat_arrays(people).unique()
-        self._starts = np.array(starts, np.int64).reshape(-1, BUCKETS + 1)
+        self._starts = np.array([one.result() for one in added], np.int64).reshape(-1, BUCKETS + 1)
 
-    def _add(self, records: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    def _add(self, records: np.ndarray, renumbered: np.ndarray) -> np.ndarray:
         """Keep a batch, and return where its buckets start: in the batch if it is held, else in the file."""
+        records["term"] = renumbered.take(records["term"])
+        records, starts = by_bucket(records)
         self._sizes += np.diff(starts)
         if self._sizes.max() > MAX_PERSON_ROWS + 2 * self._sizes.mean():
             raise InputError(f"has over {MAX_PERSON_ROWS:,} rows of one person, or without a person id")
