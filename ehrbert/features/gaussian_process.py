@@ -133,11 +133,12 @@ class GaussianProcess:
         """
         cells, targets = len(real), len(self.log_noise)
         parts = (self.loadings @ self.loadings.mT).flatten(1).numpy()
-        rates, offset = -(-self.log_years).exp().numpy()[:, None, None], target * targets
+        rates, offset = -((-self.log_years).exp() / np.log(2)).numpy()[:, None, None], target * targets
         factor = np.empty((cells, len(target) + 1, real.shape[1]), np.float32)  # its last row becomes the scores
         for cell in range(cells):
             column, before = factor[cell, cell:], factor[:cell, cell:]
-            fading = np.exp(np.maximum(np.abs(time[cell:] - time[cell]) * rates, FADED))
+            fading = np.abs(time[cell:] - time[cell]) * rates
+            torch.from_numpy(fading).clamp_(min=FADED / np.log(2)).exp2_()  # half the time of NumPy's `exp`
             np.einsum("cnw,cnw->nw", parts.take(offset[cell:] + target[cell], axis=1), fading, out=column[:-1])
             column[0] += noise[cell]
             column[-1] = residual[cell]
