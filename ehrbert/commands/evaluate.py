@@ -25,7 +25,7 @@ from ehrbert.evaluation.importance import forecast_without_each, sample_rows
 from ehrbert.evaluation.overlap import find_overlap, with_people
 from ehrbert.fitting.vocabulary import MIN_LABELS
 from ehrbert.forecast.calibration import Calibration
-from ehrbert.forecast.forecasts import Forecasts
+from ehrbert.forecast.forecasts import Forecasts, precision
 from ehrbert.model.modeling_ehrbert import EHRBertForMultiTargetRegression
 from ehrbert.model.processing_ehrbert import EHRBertProcessor
 from ehrbert.output import scratch_folder, staged_folder
@@ -179,8 +179,7 @@ def site_baselines(study: Study, fold: np.ndarray, rows: np.ndarray, seed: int) 
     log.info("Fitting the baselines")
     cohort, windows = study.cohort, study.asked[rows]
     labels, parts = study.asked_labels[rows], ("mean", "lower", "upper", "crps")
-    empty = (Forecasts.of({part: np.full(labels.shape, np.nan) for part in parts}) for _ in SIMPLE_MODELS)
-    arrays = {name: own.compact().arrays() for name, own in zip(SIMPLE_MODELS, empty, strict=True)}
+    arrays = {name: {part: np.full(labels.shape, np.nan, precision(part)) for part in parts} for name in SIMPLE_MODELS}
 
     def fit_without(number: int) -> None:
         here, is_other = fold[windows.person] == number, fold[cohort.windows.person] != number

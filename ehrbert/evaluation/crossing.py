@@ -61,7 +61,7 @@ class Crossing:
             other, its = metrics.auroc_influence(self.logistic.probability, case)
             row |= named("over_logistic", with_interval(auroc - other, influence - its, person))
         if self.independent is not None:
-            others = (self.independent - case) ** 2
+            others = (self.independent.astype(float) - case) ** 2
             difference = mean_with_interval(errors - others, np.ones(len(case)), person)
             row |= {"brier_independent": others.mean()} | named("brier_less_independent", difference)
         return row

@@ -39,8 +39,8 @@ class Forecasts:
         return cls(**{name: arrays[name] for name in _ARRAYS if name in arrays}, probabilities=probabilities or None)
 
     def compact(self) -> "Forecasts":
-        """With all but the means in single precision, since a million people's take 0.1 GB an array."""
-        return Forecasts.of({name: a if name == "mean" else a.astype(np.float32) for name, a in self.arrays().items()})
+        """With each array in the `precision` in which it is kept."""
+        return Forecasts.of({name: a.astype(precision(name), copy=False) for name, a in self.arrays().items()})
 
     def only(self, wanted: np.ndarray) -> "Forecasts":
         """Without the forecasts that are not marked."""
@@ -48,6 +48,11 @@ class Forecasts:
 
 
 _ARRAYS = ("mean", "lower", "upper", "crps", "risks")
+
+
+def precision(array: str) -> type[np.floating]:
+    """Single for all but the means, since a million people's forecasts take 0.1 GB an array."""
+    return np.float64 if array == "mean" else np.float32
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,10 @@ class Threshold:
 
     def key(self, target: str) -> str:
         return f"{self.column} {target}"
+
+    @staticmethod
+    def column_and_target(key: str) -> list[str]:
+        return key.split(" ", 1)
 
     def is_beyond(self, values: np.ndarray) -> np.ndarray:
         return values >= self.value if self.high else values < self.value

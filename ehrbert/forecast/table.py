@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from ehrbert.forecast.forecasts import rounded, rounded_in_agreement, thresholds_of
+from ehrbert.forecast.forecasts import Threshold, rounded, rounded_in_agreement
 from ehrbert.forecast.outlook import Outlook
 
 CHANCE_DECIMALS = 4
@@ -38,12 +38,14 @@ def forecasts_table(outlook: Outlook) -> pd.DataFrame:
         "last_value": _readable(outlook.last).ravel(),
         "years_since_last": outlook.years_since_last.round(2).ravel(),
     }
-    for place, entry in zip(outlook.outputs, processor.target_entries, strict=True):
-        for threshold in thresholds_of(entry):
-            if threshold.column not in columns:
-                columns[threshold.column] = np.full(len(target), np.nan)
-            chances = probabilities[threshold.key(entry["name"])].round(CHANCE_DECIMALS)
-            columns[threshold.column][place :: len(entries)] = np.where(outlook.is_child, np.nan, chances)
+    places = dict(zip(processor.target_names, outlook.outputs, strict=True))
+    for key, chances in probabilities.items():
+        column, name = Threshold.column_and_target(key)
+        if column not in columns:
+            columns[column] = np.full(len(target), np.nan)
+        columns[column][places[name] :: len(entries)] = np.where(
+            outlook.is_child, np.nan, chances.round(CHANCE_DECIMALS)
+        )
     return pd.DataFrame(columns, copy=False)
 
 

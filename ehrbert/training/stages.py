@@ -17,7 +17,7 @@ from transformers import PrinterCallback, TrainingArguments
 from ehrbert.errors import EHRBertError
 from ehrbert.fitting.blend import linear_logits
 from ehrbert.forecast.calibration import Calibration
-from ehrbert.forecast.forecasts import Forecasts, point_forecasts, thresholds_of
+from ehrbert.forecast.forecasts import Forecasts, Threshold, point_forecasts
 from ehrbert.forecast.inference import Regressor, run_model
 from ehrbert.forecast.risks import risks_to_score
 from ehrbert.model.heads import EHRBertBlendHead
@@ -167,10 +167,10 @@ def _forecast_rows(
 
     forecasts = {name: Forecasts.of({key: widen(a) for key, a in replace(found, probabilities=None).arrays().items()})}
     forecasts[name].probabilities = probabilities = {}
-    for number, entry in enumerate(processor.target_entries):
-        for key in (threshold.key(entry["name"]) for threshold in thresholds_of(entry)):
-            probabilities[key] = np.full(len(rows), np.nan)
-            probabilities[key][asked] = np.where(covered[asked, number], found.arrays()[key], np.nan)
+    for key, chances in (found.probabilities or {}).items():
+        number = processor.target_names.index(Threshold.column_and_target(key)[1])
+        probabilities[key] = np.full(len(rows), np.nan)
+        probabilities[key][asked] = np.where(covered[asked, number], chances, np.nan)
     scored = rows[asked] < len(cohort.windows)
     last, mean = cohort.last_readings[rows[asked[scored]]][:, columns], np.where(covered[asked], mean, np.nan)
     chances = risks_to_score(calibration, mean[scored], spread[scored], last, labels[scored])
