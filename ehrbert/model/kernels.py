@@ -69,12 +69,24 @@ def fused_attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -
         return F.scaled_dot_product_attention(query, key, value, **options)
 
 
+def in_whole_vectors(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """With zeros after the last key, which the caller must hide."""
+    spare = -key.shape[2] % (VECTOR_BYTES // key.element_size())
+    return F.pad(key, (0, 0, 0, spare)), F.pad(value, (0, 0, 0, spare))
+
+
+def causal_attention(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+    """[B, A, L, D]. Padding comes last, where nothing sees it, so no mask is needed."""
+    if runs_eagerly_on_cpu(query) and not p and not torch.is_grad_enabled() and not torch.jit.is_tracing():
+        key, value = in_whole_vectors(key, value)
+    return fused_attention(query, key, value, dropout_p=p, is_causal=True)
+
+
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, p: float) -> Tensor:
     """[B, A, Q, D]. On a CPU, SDPA has no fused kernel with dropout, and in bf16 its products are the slower ones."""
     if not runs_eagerly_on_cpu(query) or (not p and query.dtype != torch.bfloat16):
         return fused_attention(query, key, value, attn_mask=mask, dropout_p=p)
-    spare = -key.shape[2] % (VECTOR_BYTES // key.element_size())
-    mask = F.pad(key.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool) if mask is None else mask, (0, spare))
-    key, value = (F.pad(part, (0, 0, 0, spare)) for part in (key, value))
-    weights = attention_weights(query, key, mask)
+    mask = key.new_ones(1, 1, 1, key.shape[2], dtype=torch.bool) if mask is None else mask
+    key, value = in_whole_vectors(key, value)
+    weights = attention_weights(query, key, F.pad(mask, (0, key.shape[2] - mask.shape[-1])))
     return drop(weights, p) @ value * (1 / (1 - p)) if p else weights @ value

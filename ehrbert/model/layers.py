@@ -10,7 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ehrbert.errors import EHRBertError
 from ehrbert.model.configuration_ehrbert import EHRBertConfig
-from ehrbert.model.kernels import attention, attention_weights, dropout, fused_attention, linear, runs_eagerly_on_cpu
+from ehrbert.model.kernels import attention, attention_weights, causal_attention, dropout, linear, runs_eagerly_on_cpu
 from ehrbert.model.visits import Visits
 
 TIME_SCALES = (0.1, 0.5, 1.5, 4.0, 10.0)  # years over which an event's recency fades
@@ -182,8 +182,8 @@ class EHRBertLayer(GradientCheckpointingLayer):
             mask = key.new_ones(2 * key.shape[2:3], dtype=torch.bool).tril() if by_visit else mask
             shares = attention_weights(query, key, mask)
             context = F.dropout(shares, p) @ value
-        elif by_visit:  # padding comes last, where nothing sees it, so no mask is needed
-            context = fused_attention(query, key, value, dropout_p=p, is_causal=True)
+        elif by_visit:
+            context = causal_attention(query, key, value, p)
         else:
             context = attention(query, key, value, mask, p)
         hidden = hidden + self.dropout(self.attention_output(context.transpose(1, 2).flatten(2)))

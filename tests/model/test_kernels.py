@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from benchmarks.peer import StockEncoder
 from ehrbert import EHRBertConfig, EHRBertForMaskedLM, EHRBertForMultiTargetRegression
 from ehrbert.forecast import inference
-from ehrbert.model.kernels import attention, linear
+from ehrbert.model.kernels import attention, causal_attention, linear
 from ehrbert.training import shapes
 from ehrbert.training.graphs import GraphedSteps
 from ehrbert.training.shapes import FixedShapes, bucket, split_by_length
@@ -72,6 +72,16 @@ def test_linear_is_torchs(rows, bias):
     tensors = [torch.randn(shape) for shape in [(rows, 33, 7), (5, 7), (5,)][: 2 + bias]]
     with torch.no_grad():
         torch.testing.assert_close(linear(*tensors), F.linear(*tensors))
+
+
+@pytest.mark.parametrize("length", [1, 7, 16, 21])
+@torch.no_grad()
+def test_keys_that_fill_a_vector_are_never_seen(length):
+    torch.manual_seed(0)
+    parts, mask = torch.randn(3, 2, 2, length, 4), torch.arange(length) < torch.tensor([1, length]).view(2, 1, 1, 1)
+    torch.testing.assert_close(causal_attention(*parts, 0), F.scaled_dot_product_attention(*parts, is_causal=True))
+    for seen in (mask, None):
+        torch.testing.assert_close(attention(*parts, seen, 0), F.scaled_dot_product_attention(*parts, seen))
 
 
 def test_attention_with_dropout_is_sdpa_on_average():
