@@ -10,7 +10,7 @@ from ehrbert.events.plan import KINDS, SENTINELS, UNCLEAR, Plan
 from ehrbert.events.rows import ABSENT, CAN_BE_ABSENT
 from ehrbert.events.schema import SCHEMA
 from ehrbert.events.tally import HEIGHT_SLIP, MISSING_CODE, OUT_OF_RANGE, UNCLEAR_FEET, UNCLEAR_UNIT, Events, Tally
-from ehrbert.timeline.arrays import run_starts
+from ehrbert.timeline.arrays import run_starts, runs
 from ehrbert.timeline.records import ADULT_AGE, DEMOGRAPHICS, visit_begins
 
 ROW, VISIT, MEASUREMENT = map(KINDS.index, ("row", "visit", "measurement"))
@@ -24,8 +24,9 @@ HEIGHTS_COMPARED = 7  # the latest ones
 def clean(records: np.ndarray, plan: Plan) -> tuple[pa.Table, np.ndarray]:
     """The events, with their text as dictionaries, and the number of rows of each term (row) by outcome (column)."""
     tally = Tally(plan, len(records))
-    person, subjects = pd.factorize(np.ascontiguousarray(records["subject"]), sort=True)
-    events = Events(person, *(records[name].copy() for name in Events._fields[1:]))
+    subject, lengths = runs(records["subject"])
+    person, subjects = pd.factorize(subject, sort=True)
+    events = Events(person.repeat(lengths), *(records[name].copy() for name in Events._fields[1:]))
     events = _check_values(events, subjects, plan, tally)
     birth = check_lifetimes(events, len(subjects), plan, tally)
     if plan.adults_only.any():

@@ -14,6 +14,12 @@ def run_starts(*columns: np.ndarray) -> np.ndarray:
     return starts
 
 
+def runs(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The value and the length of each run. A person's rows mostly lie together, so a run is looked up only once."""
+    starts = np.flatnonzero(run_starts(column))
+    return column[starts], np.diff(starts, append=len(column))
+
+
 def first_of_run(starts: np.ndarray) -> np.ndarray:
     """For each row, the index of the row that began its run."""
     return np.maximum.accumulate(np.where(starts, np.arange(len(starts)), 0))

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ehrbert.timeline.arrays import ColumnBuffer, chunks, expand, run_starts
+from ehrbert.timeline.arrays import ColumnBuffer, chunks, expand, run_starts, runs
 from ehrbert.timeline.windows import YEAR, Windows, parse_day, timeline_key
 
 NEVER = np.iinfo(np.int64).max
@@ -37,7 +37,8 @@ def visit_begins(person: np.ndarray, visit: np.ndarray, visits: np.ndarray, begi
     index, known = pd.factorize(key[visits])
     begun = np.full(len(known) + 1, NEVER)
     np.minimum.at(begun, index, begins.astype(np.int64))
-    return begun[pd.Index(known).get_indexer(key)]
+    key, lengths = runs(key)
+    return begun[pd.Index(known).get_indexer(key)].repeat(lengths)
 
 
 @dataclass
@@ -62,10 +63,9 @@ class Records:
     @classmethod
     def from_events(cls, table: pa.Table, readings: str = "all") -> "Records":
         """With `readings="routine"`, the measurements of inpatient and emergency visits lose their values."""
-        subject = table["subject_id"].to_numpy()
-        runs = np.flatnonzero(run_starts(subject))
-        subject_id, person = np.unique(subject[runs], return_inverse=True)
-        person = person.repeat(np.diff(runs, append=len(subject)))
+        subject, lengths = runs(table["subject_id"].to_numpy())
+        subject_id, person = np.unique(subject, return_inverse=True)
+        person = person.repeat(lengths)
         item, items = _distinct_items(table)
         time = table["time"].cast(pa.timestamp("us")).cast(pa.int64())
         timed = time.is_valid().to_numpy()
