@@ -56,7 +56,7 @@ FORMATS = {
     "Synthea CSV": ("synthea", "", 10_000, each("*", pd.read_csv)),
     "Long table, CSV": ("long_csv", ".csv", 10_000, pd.read_csv),
     "Wide table, CSV": ("wide_csv", ".csv", 10_000, pd.read_csv),
-    "Long table, xlsx": ("long_xlsx", ".xlsx", 400, pd.read_excel),
+    "Long table, xlsx": ("long_xlsx", ".xlsx", 400, partial(pd.read_excel, engine="calamine")),
     "Long table, DataFrame": ("long_parquet", ".parquet", 10_000, None),
 }
 

@@ -31,7 +31,7 @@ from ehrbert.training.presets import FORECAST, adjust
 from ehrbert.training.stages import fit, forecast_cohort
 from ehrbert.training.task import build_task
 
-CUTOFFS, PENALTIES, STEPS = 5, (30, 100, 300), (400, 800, 1600, None)
+CUTOFFS, PENALTIES, STEPS = 5, (30, 100, 300), (400, 600, 800, 1600, None)
 TREES = {"learning_rate": 0.08, "num_leaves": 15, "min_data_in_leaf": 40, "feature_fraction": 0.3, "max_bin": 31}
 
 
