@@ -43,9 +43,8 @@ def forecasts_table(outlook: Outlook) -> pd.DataFrame:
         column, name = Threshold.column_and_target(key)
         if column not in columns:
             columns[column] = np.full(len(target), np.nan)
-        columns[column][places[name] :: len(entries)] = np.where(
-            outlook.is_child, np.nan, chances.round(CHANCE_DECIMALS)
-        )
+        of_adults = np.where(outlook.is_child, np.nan, chances)
+        columns[column][places[name] :: len(entries)] = of_adults.round(CHANCE_DECIMALS)
     return pd.DataFrame(columns, copy=False)
 
 

@@ -27,6 +27,7 @@ from ehrbert.model.modeling_ehrbert import EHRBertForMaskedLM, EHRBertForMultiTa
 from ehrbert.model.objectives import Objective
 from ehrbert.quiet import quiet_bars
 from ehrbert.storage.hub import open_repository
+from ehrbert.timeline.arrays import reuse_freed_memory
 from ehrbert.training.callbacks import SaveAtEvaluation, Snapshots
 from ehrbert.training.collator import EHRBertCollator
 from ehrbert.training.graphs import MIN_EXAMPLES_TO_COMPILE, GraphedSteps
@@ -207,6 +208,7 @@ class EHRBertTrainer(Trainer):
             return self._graphed_step(inputs, num_items_in_batch)
         if self.args.device.type != "cpu" or not self.model.is_transformer or num_items_in_batch is None:
             return super().training_step(model, inputs, num_items_in_batch)
+        reuse_freed_memory()
         *parts, last = split_by_length(dict(inputs), self.model.config, self.objective)
         loss = 0  # each part's is its share of the step's, so they add up
         for part in parts:
