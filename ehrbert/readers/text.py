@@ -3,8 +3,9 @@
 import csv
 import sys
 import threading
+import weakref
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from ehrbert.readers.files import (
 from ehrbert.readers.staging import read_ahead
 
 DELIMITERS = ",\t;|"
+LONGEST_WAIT = 5  # seconds, for Arrow to let go of a file
 
 
 class TextTable:
@@ -67,7 +69,7 @@ class TextTable:
                         delimiter=self._delimiter,
                         quote_char='"' if self._quoted else False,
                         newlines_in_values=self._quoted,
-                        invalid_row_handler=odd_rows,
+                        invalid_row_handler=odd_rows.handler(),
                     ),
                     pa.csv.ConvertOptions(
                         include_columns=names,
@@ -84,6 +86,9 @@ class TextTable:
                     raise EHRBertError(f"{self.name}: {odd_rows.fault}") from None
                 if "Empty CSV" not in str(error):
                     raise
+            finally:  # were Arrow's own thread to drop the handler while Python ends, the two would wait for each other
+                blocks = None
+                odd_rows.is_dropped.wait(LONGEST_WAIT)
 
     def _without_headers(self, block: pa.RecordBatch) -> pa.RecordBatch:
         """Files that were joined end to end repeat their header."""
@@ -124,9 +129,14 @@ class _OddRows:
     """Arrow asks this about each row that has too many or too few fields."""
 
     def __init__(self, skipped: Counter[str]) -> None:
-        self.skipped, self.fault = skipped, ""
+        self.skipped, self.fault, self.is_dropped = skipped, "", threading.Event()
 
-    def __call__(self, row: Any) -> str:
+    def handler(self) -> Callable[[Any], str]:
+        """For Arrow alone to hold, so that `is_dropped` tells when it has stopped reading ahead."""
+        weakref.finalize(handler := self.decide, self.is_dropped.set)
+        return handler
+
+    def decide(self, row: Any) -> str:
         text = row.text.strip(DELIMITERS + ' "')
         if not text or (text.startswith("#") and row.actual_columns < row.expected_columns):
             self.skipped["comment line" if text else "empty row"] += 1
@@ -159,8 +169,9 @@ class _UndecodableRows:
                 sys.unraisablehook = self.usual_hook
 
     def __call__(self, unraisable: Any) -> None:
-        if isinstance(unraisable.object, _OddRows) and unraisable.exc_type is UnicodeDecodeError:
-            unraisable.object.fault = NOT_UTF8
+        odd_rows = getattr(unraisable.object, "__self__", None)
+        if isinstance(odd_rows, _OddRows) and unraisable.exc_type is UnicodeDecodeError:
+            odd_rows.fault = NOT_UTF8
         else:
             self.usual_hook(unraisable)
 
